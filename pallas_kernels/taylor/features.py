@@ -1,0 +1,72 @@
+"""The symmetric Taylor features, and the state that sums them.
+
+With s = q·k/√d, the weight 1 + s + s²/2 equals Σ coefficients ⊙ monomials(q) ⊙ monomials(k).
+The state sums the keys' plain monomials; the coefficients enter when it is read.
+
+For d = 16 the 153 monomials fill ten blocks of 16:
+
+    block 0      x[i]
+    block 1 + r  x[i]·x[(i + r) % 16], for r = 0 … 7
+    block 9      x[i]·x[i + 8] for i < 8, then the constant 1, then seven zeros
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+ALIGNMENT = 8
+
+
+class Moments(NamedTuple):
+    """Float32 sums over the keys of the current document.
+
+    Attributes:
+        numerator: [batch, heads, features, value_dim]. Σ decay · monomials(k) ⊗ v.
+        denominator: [batch, heads, features]. Σ monomials(k), never decayed.
+    """
+
+    numerator: jax.Array
+    denominator: jax.Array
+
+
+def monomial_count(dim: int) -> int:
+    """The number of distinct monomials of degree at most two: 153 for 16."""
+    return (dim + 1) * (dim + 2) // 2
+
+
+def feature_count(dim: int) -> int:
+    """`monomial_count`, padded for alignment: 160 for 16."""
+    return -(-monomial_count(dim) // ALIGNMENT) * ALIGNMENT
+
+
+def zero_moments(batch: int, heads: int, dim: int, value_dim: int) -> Moments:
+    """The moments of no keys."""
+    shape = (batch, heads, feature_count(dim))
+    return Moments(jnp.zeros((*shape, value_dim), jnp.float32), jnp.zeros(shape, jnp.float32))
+
+
+def factors(dim: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each feature's two factors, as indices into (x[0], …, x[dim - 1], 1, 0)."""
+    one, zero = dim, dim + 1
+    pair = np.arange(dim * (dim + 1) // 2)
+    tail = [one] + [zero] * (feature_count(dim) - monomial_count(dim))
+    left = np.concatenate([np.arange(dim), pair % dim, tail])
+    right = np.concatenate([np.full(dim, one), (pair + pair // dim) % dim, tail])
+    return left, right
+
+
+def coefficients(dim: int) -> np.ndarray:
+    """The weight of each feature in 1 + s + s²/2."""
+    squares, crosses = np.full(dim, 0.5 / dim), np.full(dim * (dim - 1) // 2, 1 / dim)
+    padding = np.zeros(feature_count(dim) - monomial_count(dim))
+    parts = [np.full(dim, dim**-0.5), squares, crosses, np.ones(1), padding]
+    return np.concatenate(parts).astype(np.float32)
+
+
+def monomials(x: jax.Array) -> jax.Array:
+    """Maps [..., dim] to [..., feature_count(dim)]."""
+    left, right = factors(x.shape[-1])
+    extended = jnp.concatenate([x, jnp.ones_like(x[..., :1]), jnp.zeros_like(x[..., :1])], -1)
+    return extended[..., left] * extended[..., right]
