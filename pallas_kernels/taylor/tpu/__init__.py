@@ -1,0 +1,109 @@
+"""Taylor attention for TPUs, in Pallas.
+
+Each head walks its sequence in chunks of 128 tokens. Within a chunk the weights 1 + s + s²/2 come
+straight from the scores s. Earlier chunks are reached through the state, Σ monomials(k) ⊗ [v, 1],
+which stays in VMEM in float32; its extra column is the denominator.
+
+The kernels see arrays as [batch, heads, dim, time]. With time on the 128 lanes nothing is padded
+in HBM, and a monomial is the product of a tile with a rotation of its own rows. XLA folds the
+transposes into the projections on either side.
+
+    scan.py      runs a step function over the chunks of every head, as one kernel
+    chunks.py    which keys count for which queries, and how much: documents, padding and decay
+    tiles.py     products and features of one chunk
+    forward.py   the output
+    backward.py  the gradients
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.segments import PADDING
+from pallas_kernels.taylor.features import Moments
+from pallas_kernels.taylor.tpu.backward import backward
+from pallas_kernels.taylor.tpu.chunks import Context, make_context
+from pallas_kernels.taylor.tpu.forward import forward
+from pallas_kernels.taylor.tpu.scan import padded_length
+from pallas_kernels.taylor.tpu.tiles import DIM, LANES, PACKED_ROWS
+
+MAX_VALUE_DIM = LANES - PACKED_ROWS
+"""The values and the denominator share one tile of the state."""
+
+
+def unsupported(q: jax.Array, v: jax.Array) -> str | None:
+    """Why the kernels cannot take these shapes and types, or None if they can."""
+    if q.shape[-1] != DIM:
+        return f"needs queries and keys of width {DIM}"
+    if v.shape[-1] not in range(PACKED_ROWS, MAX_VALUE_DIM + 1, PACKED_ROWS):
+        return f"needs a value width that is a multiple of {PACKED_ROWS}, at most {MAX_VALUE_DIM}"
+    if v.dtype not in (jnp.bfloat16, jnp.float32):
+        return "needs bfloat16 or float32"
+    return None
+
+
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    moments: Moments | None,
+    documents: jax.Array | None,
+    log_decay: jax.Array | None,
+    *,
+    interpret: bool = False,
+) -> tuple[jax.Array, Moments | None]:
+    """Computes `reference.attend`."""
+    batch, length, _, value_dim = v.shape
+    padding = padded_length(length) - length
+    # Tokens added at the end change no output, but they must be kept out of the state.
+    if padding and documents is None and moments is not None:
+        documents = jnp.zeros((batch, length), jnp.int32)
+    if documents is not None:
+        documents = jnp.pad(documents, ((0, 0), (0, padding)), constant_values=PADDING)
+    q, k, v = (
+        jnp.pad(x.transpose(0, 2, 3, 1), ((0, 0), (0, 0), (0, 0), (0, padding))) for x in (q, k, v)
+    )
+    state = None if moments is None else _join(moments)
+
+    out, state = _attend(q, k, v, state, make_context(documents, log_decay), interpret)
+
+    out = out[..., :length].transpose(0, 3, 1, 2)
+    return out, None if state is None else Moments(state[..., :value_dim], state[..., value_dim])
+
+
+def _join(moments: Moments) -> jax.Array:
+    """The kernels' state: the numerator's columns, then the denominator, then zeros."""
+    zeros = jnp.zeros((*moments.denominator.shape, PACKED_ROWS - 1), jnp.float32)
+    return jnp.concatenate([moments.numerator, moments.denominator[..., None], zeros], axis=-1)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
+def _attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    state: jax.Array | None,
+    context: Context,
+    interpret: bool,
+) -> tuple[jax.Array, jax.Array | None]:
+    return _attend_and_save(q, k, v, state, context, interpret)[0]
+
+
+def _attend_and_save(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    state: jax.Array | None,
+    context: Context,
+    interpret: bool,
+) -> tuple[tuple[jax.Array, jax.Array | None], tuple]:
+    out, normalizer, new_state = forward(q, k, v, state, context, interpret=interpret)
+    return (out, new_state), (q, k, v, state, context, out, normalizer)
+
+
+def _attend_backward(interpret: bool, saved: tuple, cotangents: tuple) -> tuple:
+    return *backward(*saved, *cotangents, interpret=interpret), None
+
+
+_attend.defvjp(_attend_and_save, _attend_backward)
