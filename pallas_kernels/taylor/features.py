@@ -65,8 +65,13 @@ def coefficients(dim: int) -> np.ndarray:
     return np.concatenate(parts).astype(np.float32)
 
 
-def monomials(x: jax.Array) -> jax.Array:
-    """Maps [..., dim] to [..., feature_count(dim)]."""
-    left, right = factors(x.shape[-1])
-    extended = jnp.concatenate([x, jnp.ones_like(x[..., :1]), jnp.zeros_like(x[..., :1])], -1)
-    return extended[..., left] * extended[..., right]
+def monomials(x: jax.Array, axis: int = -1) -> jax.Array:
+    """Expands `axis` from dim to `feature_count(dim)`."""
+    one = jnp.ones_like(jax.lax.slice_in_dim(x, 0, 1, axis=axis))
+    extended = jnp.concatenate([x, one, jnp.zeros_like(one)], axis)
+    before = (slice(None),) * (axis % x.ndim)
+    left, right = (
+        extended.at[(*before, index)].get(mode="promise_in_bounds")
+        for index in factors(x.shape[axis])
+    )
+    return left * right

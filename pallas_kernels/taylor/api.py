@@ -1,0 +1,158 @@
+"""The entry point of Taylor linear attention."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from pallas_kernels import comparison, segments
+from pallas_kernels.dispatch import Choice, Operation
+from pallas_kernels.precision import check_dtypes
+from pallas_kernels.taylor.features import Moments, feature_count, zero_moments
+
+TAYLOR = Operation("pallas_kernels.taylor", fused={"tpu": ("tpu",), "hopper": ("hopper",)})
+
+
+class TaylorState(NamedTuple):
+    """All that Taylor attention remembers. Opaque to callers."""
+
+    moments: Moments
+    segment: jax.Array
+
+
+def init_taylor_state(batch_size: int, heads: int, feature_dim: int, value_dim: int) -> TaylorState:
+    """The state before any token, for queries and keys of width `feature_dim`."""
+    moments = zero_moments(batch_size, heads, feature_dim, value_dim)
+    return TaylorState(moments, jnp.zeros(batch_size, jnp.int32))
+
+
+def taylor_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    *,
+    state: TaylorState | None = None,
+    segment_ids: jax.Array | None = None,
+    numerator_log_decay: jax.Array | None = None,
+    implementation: str = "auto",
+    interpret: bool = False,
+) -> tuple[jax.Array, TaylorState | None]:
+    """Causal attention with exp(s) replaced by 1 + s + s²/2, in linear time.
+
+        out_i = Σ_{j≤i} γ^(i-j) κ_ij v_j / Σ_{j≤i} κ_ij,  κ = 1 + s + s²/2,  s = q_i·k_j/√dim
+
+    Differentiable, in reverse mode, in `q`, `k`, `v` and `state`.
+
+    Args:
+        q, k: [batch, time, heads, dim].
+        v: [batch, time, heads, value_dim].
+        state: from `init_taylor_state` or an earlier call. None keeps no state.
+        segment_ids: [batch, time]. 0 is padding; a change between other ids starts afresh.
+        numerator_log_decay: [heads], ln γ, at most 0. A constant.
+        implementation: `auto`, `reference`, `xla`, `tpu` or `hopper`.
+        interpret: runs a named fused kernel on the CPU.
+
+    Returns:
+        The output, shaped like `v` and zero at padding, and the new state.
+    """
+    _check(q, k, v, state, segment_ids)
+    choice = choose_taylor(q, v, implementation=implementation, interpret=interpret)
+    attend = TAYLOR.load(choice.implementation).attend
+    moments, segment = state or (None, None)
+    log_decay = _checked_decay(numerator_log_decay, heads=q.shape[2])
+    if segment_ids is None:
+        out, moments = attend(q, k, v, moments, None, log_decay, interpret=interpret)
+    else:
+        rows = segments.arrange(segment_ids, segment)
+        q, k, v = map(rows.compact, (q, k, v))
+        out, moments = attend(q, k, v, moments, rows.documents, log_decay, interpret=interpret)
+        out, segment = rows.restore(out), rows.last_segment
+    return out, state and state._replace(moments=moments, segment=segment)  # type: ignore[arg-type]
+
+
+def choose_taylor(
+    q: jax.Array, v: jax.Array, *, implementation: str = "auto", interpret: bool = False
+) -> Choice:
+    """The back end that `taylor_attention` would use, and why. Needs only shapes and types."""
+    case = (q.shape[-1], v.shape[-1], q.dtype.name)
+    return TAYLOR.choose(implementation, interpret, (q, v), _self_check, case)
+
+
+def measure_error(
+    name: str, trusted: str, dim: int, value_dim: int, dtype: str, *, interpret: bool = False
+) -> float:
+    """One back end's worst error against another, with state, documents, padding and decay."""
+    batch, length, heads = 2, 300, 2
+    shapes = [jax.ShapeDtypeStruct((batch, length, heads, n), dtype) for n in (dim, dim, value_dim)]
+    ids = np.tile(np.repeat([1, 2, 0], [90, 200, 10]), (batch, 1))
+    ids[0] = 1
+
+    def run(name: str, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple:
+        attend = functools.partial(taylor_attention, implementation=name, interpret=interpret)
+        plain, _ = attend(q, k, v)
+        state = init_taylor_state(batch, heads, dim, value_dim)
+        decay = jnp.array([-0.1, -0.001])
+        first, state = attend(q, k, v, state=state, segment_ids=ids, numerator_log_decay=decay)
+        token, state = attend(q[:, :1], k[:, :1], v[:, :1], state=state, numerator_log_decay=decay)
+        assert state is not None
+        return plain, first, token, state.moments
+
+    candidate, oracle = (functools.partial(run, n) for n in (name, trusted))
+    return comparison.worst_error(candidate, oracle, *comparison.random_like(shapes))
+
+
+def _self_check(name: str, dim: int, value_dim: int, dtype: str) -> str | None:
+    return comparison.describe_failure(measure_error(name, "xla", dim, value_dim, dtype), dtype)
+
+
+def _check(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    state: TaylorState | None,
+    segment_ids: jax.Array | None,
+) -> None:
+    if not (q.ndim == v.ndim == 4 and q.shape == k.shape and q.shape[:3] == v.shape[:3]):
+        raise ValueError(
+            "q and k must be [batch, time, heads, dim] and v [batch, time, heads, value_dim]; "
+            f"got {q.shape}, {k.shape} and {v.shape}"
+        )
+    if 0 in (*q.shape, *v.shape):
+        raise ValueError(f"q, k and v must not be empty; got {q.shape} and {v.shape}")
+    check_dtypes(q, k, v)
+    batch, length, heads, dim = q.shape
+    wanted = (batch, heads, feature_count(dim), v.shape[-1])
+    if state is not None and state.moments.numerator.shape != wanted:
+        raise ValueError(
+            f"the state was made for other shapes; use init_taylor_state"
+            f"({batch}, {heads}, {dim}, {v.shape[-1]})"
+        )
+    if segment_ids is not None:
+        segments.check_segment_ids(segment_ids, (batch, length))
+
+
+def _checked_decay(log_decay: jax.Array | None, heads: int) -> jax.Array | None:
+    if log_decay is None:
+        return None
+    if np.shape(log_decay) != (heads,):
+        raise ValueError(f"numerator_log_decay must be [{heads}], not {np.shape(log_decay)}")
+    if not isinstance(log_decay, jax.core.Tracer) and not (np.asarray(log_decay) <= 0).all():
+        raise ValueError("numerator_log_decay is a logarithm of a decay, so it must be at most 0")
+    # γ = 0 is legal, but -inf · 0 steps would be NaN. e^-1000 is already zero.
+    return jnp.maximum(_constant(jnp.asarray(log_decay, jnp.float32)), -1e3)
+
+
+@jax.custom_jvp
+def _constant(log_decay: jax.Array) -> jax.Array:
+    return log_decay
+
+
+@functools.partial(_constant.defjvp, symbolic_zeros=True)
+def _refuse_gradient(primals: tuple, tangents: tuple) -> tuple:
+    # A silent zero would let someone believe that they were learning it.
+    if not isinstance(tangents[0], SymbolicZero):
+        raise ValueError("numerator_log_decay has no gradient; wrap it in jax.lax.stop_gradient")
+    return primals[0], tangents[0]

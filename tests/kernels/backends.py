@@ -1,0 +1,89 @@
+"""What the kernel suites share: how to run a back end here, and how to compare."""
+
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels.dispatch import OLDEST_JAX_FOR_FUSED, target_chip
+
+TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 2e-2}
+# The Mosaic GPU interpreter takes wgmma operands from registers only from JAX 0.12.
+OLDEST_INTERPRETER = {"hopper": (0, 12)}
+
+
+def options(operation, name):
+    """Keywords that run a back end: on its own hardware if present, else interpreted."""
+    if name not in operation.fused:
+        return {"implementation": name}
+    if jax.__version_info__ < OLDEST_JAX_FOR_FUSED:
+        pytest.skip("fused kernels need a newer JAX")
+    family = target_chip().family
+    if family in operation.fused[name]:
+        return {"implementation": name}
+    if family != "cpu" or jax.__version_info__ < OLDEST_INTERPRETER.get(name, ()):
+        pytest.skip(f"{name} cannot be interpreted here")
+    return {"implementation": name, "interpret": True}
+
+
+def assert_close(got, want, tolerance):
+    for index, (a, b) in enumerate(zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)):
+        a, b = np.asarray(a).astype(np.float64), np.asarray(b).astype(np.float64)
+        assert a.shape == b.shape
+        error = np.abs(a - b).max() / (np.abs(b).max() or 1)
+        assert error < tolerance, f"leaf {index}: relative error {error:.2e}"
+
+
+def normal(seed, *shapes, dtype="float32"):
+    rng = np.random.default_rng(seed)
+    return [jax.numpy.asarray(rng.standard_normal(shape), dtype) for shape in shapes]
+
+
+def visibility(segment_ids):
+    """By plain loops: which keys each query may see, and how many real tokens back they are."""
+    batch, length = segment_ids.shape
+    visible = np.zeros((batch, length, length), bool)
+    distance = np.zeros((batch, length, length))
+    for b in range(batch):
+        document = []
+        for i in np.flatnonzero(segment_ids[b]):
+            if document and segment_ids[b, document[-1]] != segment_ids[b, i]:
+                document = []
+            document.append(i)
+            visible[b, i, document] = True
+            distance[b, i, document] = np.arange(len(document))[::-1]
+    return visible, distance
+
+
+def random_segments(seed, batch, length):
+    """Row 0 has long documents and stray padding; later rows have left padding and short ones."""
+    rng = np.random.default_rng(seed)
+    ids = np.zeros((batch, length), np.int32)
+    for b in range(batch):
+        changes = rng.random(length) < (1.5 if b == 0 else 5) / length
+        ids[b] = (1 + np.cumsum(changes) % 2) * (rng.random(length) > 0.1)
+        ids[b, : b * length // (2 * batch + 1)] = 0
+    return ids
+
+
+def in_pieces(attend, arrays, cuts, state, segment_ids=None):
+    """Feeds `arrays` to `attend` in pieces, carrying the state."""
+    outs = []
+    for start, stop in zip([0, *cuts], [*cuts, None], strict=True):
+        ids = None if segment_ids is None else segment_ids[:, start:stop]
+        out, state = attend(*(x[:, start:stop] for x in arrays), state=state, segment_ids=ids)
+        outs.append(out)
+    return jax.numpy.concatenate(outs, axis=1), state
+
+
+def with_gradients(function, arrays, cotangent):
+    out, pullback = jax.vjp(function, *arrays)
+    return out, pullback(cotangent.astype(out.dtype))
+
+
+def in_float64(function, arrays, cotangent):
+    """The outputs and gradients of `function`, in float64 on the CPU."""
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        arrays, cotangent = jax.tree.map(lambda x: np.asarray(x).astype(float), (arrays, cotangent))
+        result = jax.jit(lambda *args: with_gradients(function, *args))(arrays, cotangent)
+        assert result[0].dtype == np.float64
+        return jax.tree.map(np.asarray, result)
