@@ -1,0 +1,78 @@
+"""Taylor attention for NVIDIA Hopper GPUs, in Pallas Mosaic GPU.
+
+One warpgroup walks along one head, 64 tokens at a time. Within a chunk it forms the weights
+1 + s + s²/2 directly. Earlier chunks reach it through the sums Σ features(k) ⊗ v and
+Σ features(k), which stay on the chip from the first token to the last, as do the features.
+
+The backward pass is two more walks of that kind: one forward, which rebuilds the sums and
+gives dq, and one in reverse, whose sums run over queries and give dk and dv. Besides the
+inputs and the output, it needs only each token's denominator.
+
+The sums of 64 value columns fill about 100 of a thread's 255 registers. Wider values are cut
+into strips, each an independent head with the same queries and keys.
+
+    forward.py, backward.py   the mathematics of one chunk
+    sums.py                   the features, and the sums over earlier chunks
+    chunk.py                  causality, documents and decay
+    walk.py                   the grid, and the copies to and from the chip
+    tiles.py                  registers, shared memory and `wgmma`
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.taylor.features import Moments
+from pallas_kernels.taylor.hopper.backward import Residuals, backward
+from pallas_kernels.taylor.hopper.forward import forward
+from pallas_kernels.taylor.hopper.tiles import DIM
+
+
+def unsupported(q: jax.Array, v: jax.Array) -> str | None:
+    """Why these kernels cannot take such arrays, or None if they can."""
+    # wgmma rounds float32 to TF32, and the sums outgrow float16.
+    if q.dtype != jnp.bfloat16 or v.dtype != jnp.bfloat16:
+        return "needs bfloat16"
+    if q.shape[-1] != DIM:
+        return f"needs queries and keys of width {DIM}"
+    if v.shape[-1] % 16:
+        return "needs a value width that is a multiple of 16"
+    return None
+
+
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    moments: Moments | None,
+    documents: jax.Array | None,
+    log_decay: jax.Array | None,
+    *,
+    interpret: bool = False,
+) -> tuple[jax.Array, Moments | None]:
+    """Computes `reference.attend`."""
+    return _attend(interpret, q, k, v, moments, documents, log_decay)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(interpret: bool, *inputs: Any) -> tuple[jax.Array, Moments | None]:
+    out, moments, _ = forward(*inputs, keep_denominator=False, interpret=interpret)
+    return out, moments
+
+
+def _attend_and_save(
+    interpret: bool, *inputs: Any
+) -> tuple[tuple[jax.Array, Moments | None], Residuals]:
+    out, moments, denominator = forward(*inputs, keep_denominator=True, interpret=interpret)
+    return (out, moments), Residuals._make((*inputs, out, denominator))
+
+
+def _pull_back(
+    interpret: bool, saved: Residuals, cotangents: tuple[jax.Array, Moments | None]
+) -> tuple[Any, ...]:
+    return *backward(saved, *cotangents, interpret=interpret), None, None
+
+
+_attend.defvjp(_attend_and_save, _pull_back)

@@ -1,0 +1,235 @@
+"""Walks a function along the chunks of every head, with the sums in tow.
+
+Each strip of each head gets a block of one warpgroup. Blocks are small enough for two to share
+a multiprocessor, so that one's arithmetic overlaps the other's matrix products. The copy engine
+fetches chunks ahead of use, straight from [batch, time, heads, dim]. It reads zeros and drops
+writes beyond an array's edge, so neither the last chunk nor the last strip has to be whole.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.taylor.features import Moments
+from pallas_kernels.taylor.hopper import tiles
+from pallas_kernels.taylor.hopper.chunk import Chunk, number_by_chunk
+from pallas_kernels.taylor.hopper.sums import BLOCKS, FEATURES, PADDED_FEATURES, Sums, selectors
+from pallas_kernels.taylor.hopper.tiles import CHUNK, DIM, ROWS, Ref
+
+MAX_STRIP_WIDTH = 64
+STAGES = 2
+"""Buffers per array: one in use, one in flight."""
+GRID = ("row", "head", "strip")
+
+
+def strip_count(v: jax.Array) -> int:
+    return pl.cdiv(v.shape[-1], MAX_STRIP_WIDTH)
+
+
+def token_scalars(v: jax.Array) -> jax.ShapeDtypeStruct:
+    """The type of one float per token and strip: [batch, heads, strips, chunks, CHUNK]."""
+    batch, length, heads, _ = v.shape
+    shape = (batch, heads, strip_count(v), pl.cdiv(length, CHUNK), CHUNK)
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def walk(
+    step: Callable[..., Sums],
+    inputs: Mapping[str, jax.Array],
+    outputs: Mapping[str, jax.ShapeDtypeStruct],
+    sums: Moments | None,
+    documents: jax.Array | None,
+    log_decay: jax.Array | None,
+    *,
+    name: str,
+    interpret: bool,
+    reverse: bool = False,
+    return_sums: bool = True,
+) -> tuple[dict[str, jax.Array], Moments | None]:
+    """Calls `sums = step(chunk, sums, **inputs, **outputs)` on each chunk, in shared memory.
+
+    Args:
+        inputs, outputs: `token_scalars`, or arrays [batch, time, heads, width], whose columns
+            are dealt out to the strips. Every strip gets the whole of `q` and `k`.
+        sums: where to start, or None for zeros. The denominator has an axis for strips:
+            [batch, heads, strips, features].
+
+    Returns:
+        The outputs, and the final sums if any came in and `return_sums` is set.
+    """
+    v = inputs["v"]
+    batch, length, heads, width = v.shape
+    strips, chunks = strip_count(v), pl.cdiv(length, CHUNK)
+    if documents is None and sums is not None and length % CHUNK:
+        documents = jnp.zeros((batch, length), jnp.int32)  # Keeps the overhang out of the sums.
+
+    # The copy engine moves whole tiles of 8 tokens, from arrays no shorter than its window.
+    copied_length = max(CHUNK, pl.cdiv(length, 8) * 8)
+    resize = functools.partial(_resize_time, length=copied_length)
+    sources = jax.tree.map(resize, dict(inputs))
+    targets = jax.eval_shape(functools.partial(jax.tree.map, resize), dict(outputs))
+    counts = None
+    if documents is not None:
+        sources["documents"], counts = number_by_chunk(documents)
+
+    buffers = {key: _buffer(key, x, strips) for key, x in (sources | targets).items()}
+    strip_width = buffers["v"].shape[-1]
+    if sums is not None:
+        sums = _resize_sums(sums, PADDED_FEATURES, strips * strip_width)
+    final_type = jax.eval_shape(lambda: sums) if return_sums else None
+    scratch = {
+        "buffers": buffers,
+        "arrivals": plgpu.Barrier(num_arrivals=len(sources), num_barriers=STAGES),
+        "numerator": plgpu.SMEM(
+            (PADDED_FEATURES, strip_width), v.dtype, transforms=buffers["v"].transforms
+        ),
+        "denominator": plgpu.SMEM((PADDED_FEATURES,), jnp.float32),
+        "positions": plgpu.SMEM((CHUNK,), jnp.float32),
+        "selectors": tiles.shared((2, PADDED_FEATURES, DIM), v.dtype, DIM),
+        "selectors_arrival": plgpu.Barrier(),
+    }
+    results, final = plgpu.kernel(
+        functools.partial(_kernel, step, chunks, reverse),
+        out_type=(targets, final_type),
+        scratch_types=scratch,
+        grid=(batch, heads, strips),
+        grid_names=GRID,
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+    )(sources, sums, counts, log_decay, jnp.asarray(selectors(), v.dtype))
+    results = jax.tree.map(functools.partial(_resize_time, length=length), results)
+    return results, None if final is None else _resize_sums(final, FEATURES, width)
+
+
+def _kernel(
+    step: Callable[..., Sums],
+    chunks: int,
+    reverse: bool,
+    sources: dict[str, Ref],
+    initial: Moments | None,
+    counts: Ref | None,
+    log_decay: Ref | None,
+    selectors_source: Ref,
+    targets: dict[str, Ref],
+    final: Moments | None,
+    *,
+    buffers: dict[str, Ref],
+    arrivals: Ref,
+    numerator: Ref,
+    denominator: Ref,
+    positions: Ref,
+    selectors: Ref,
+    selectors_arrival: Ref,
+) -> None:
+    row, head, strip = map(lax.axis_index, GRID)
+    count = None if counts is None else counts[row]
+    rate = None if log_decay is None else log_decay[head] / math.log(2)
+
+    def chunk_at(turn: Any) -> Any:
+        return chunks - 1 - turn if reverse else turn
+
+    def window(key: str, array: Ref, turn: Any) -> Ref:
+        tokens, width = pl.ds(chunk_at(turn) * CHUNK, CHUNK), buffers[key].shape[-1]
+        if key == "documents":
+            return array.at[row, tokens]
+        if key in ("q", "k"):
+            return array.at[row, tokens, head]
+        if array.ndim == 4:
+            return array.at[row, tokens, head, pl.ds(strip * width, width)]
+        return array.at[row, head, strip, chunk_at(turn)]
+
+    def fetch(turn: Any, stage: Any) -> None:
+        for key, source in sources.items():
+            buffer = buffers[key].at[stage]
+            plgpu.copy_gmem_to_smem(window(key, source, turn), buffer, arrivals.at[stage])
+
+    def take_turn(turn: jax.Array, blocks: list[jax.Array]) -> list[jax.Array]:
+        stage = lax.rem(turn, STAGES)
+        staged = {key: buffer.at[stage] for key, buffer in buffers.items()}
+        real = CHUNK if count is None else jnp.clip(count - chunk_at(turn) * CHUNK, 0, CHUNK)
+        chunk = Chunk(positions, staged.pop("documents", None), jnp.float32(real), rate)
+        # This stage's last outputs must have left, and its next inputs arrived.
+        plgpu.wait_smem_to_gmem((STAGES - 1) * len(targets), wait_read_only=True)
+        plgpu.barrier_wait(arrivals.at[stage])
+
+        after = step(chunk, sums._replace(blocks=blocks), **staged)
+        after.publish()
+        # Shows the sums to wgmma and the outputs to the copy engine. It is also the barrier
+        # after which no warp still reads the inputs that the next fetch overwrites.
+        plgpu.commit_smem()
+        for key, target in targets.items():
+            plgpu.copy_smem_to_gmem(staged[key], window(key, target, turn))
+        pl.when(turn + STAGES < chunks)(lambda: fetch(turn + STAGES, stage))
+        return after.blocks
+
+    plgpu.copy_gmem_to_smem(selectors_source, selectors, selectors_arrival)
+    pl.loop(0, min(STAGES, chunks))(lambda turn: fetch(turn, turn))
+    positions[...] = tiles.arange(CHUNK, ROWS).astype(jnp.float32)
+    width = numerator.shape[1]
+    columns = pl.ds(strip * width, width)
+    if initial is None:
+        blocks = [tiles.zeros(width) for _ in BLOCKS]
+        for rows in BLOCKS:
+            denominator[rows] = plgpu.layout_cast(
+                jnp.zeros(rows.size, jnp.float32), tiles.vector_layout(ROWS)
+            )
+    else:
+        blocks = [
+            plgpu.load(
+                initial.numerator.at[row, head, rows, columns], layout=tiles.MATRIX, optimized=False
+            )
+            for rows in BLOCKS
+        ]
+        for rows in BLOCKS:
+            denominator[rows] = tiles.load_vector(
+                initial.denominator.at[row, head, strip, rows], ROWS
+            )
+    sums = Sums(blocks, numerator, denominator, selectors.at[0], selectors.at[1])
+    sums.publish()
+    plgpu.commit_smem()
+    plgpu.barrier_wait(selectors_arrival)
+
+    blocks = lax.fori_loop(0, chunks, take_turn, blocks)
+
+    if final is not None:
+        for rows, block in zip(BLOCKS, blocks, strict=True):
+            final.numerator[row, head, rows, columns] = block
+            final.denominator[row, head, strip, rows] = tiles.load_vector(
+                denominator.at[rows], ROWS
+            )
+    plgpu.wait_smem_to_gmem(0)
+
+
+def _buffer(key: str, array: Any, strips: int) -> Any:
+    """Shared memory for `STAGES` chunks of one strip of `array`."""
+    if array.ndim != 4:
+        return plgpu.SMEM((STAGES, CHUNK), array.dtype)
+    whole = array.shape[-1]
+    width = whole if key in ("q", "k") else pl.cdiv(whole, strips * 16) * 16
+    # A run must divide the inner size of every product, and the last span has 32 features.
+    return tiles.shared((STAGES, CHUNK, width), array.dtype, math.gcd(whole, width, 32))
+
+
+def _resize(x: jax.Array, axis: int, size: int) -> jax.Array:
+    """Cuts an axis, or pads it with zeros."""
+    edges = [(0, size - old if i == axis else 0, 0) for i, old in enumerate(x.shape)]
+    return x if x.shape[axis] == size else lax.pad(x, jnp.zeros((), x.dtype), edges)
+
+
+def _resize_time(x: jax.Array, length: int) -> jax.Array:
+    return _resize(x, 1, length) if x.ndim == 4 else x
+
+
+def _resize_sums(sums: Moments, features: int, width: int) -> Moments:
+    numerator = _resize(_resize(sums.numerator, 2, features), 3, width)
+    return Moments(numerator, _resize(sums.denominator, 3, features))
