@@ -1,5 +1,13 @@
 """Attention kernels: arrays in, arrays out. Whatever is not in `__all__` is internal."""
 
 from pallas_kernels.taylor.api import choose_taylor, init_taylor_state, taylor_attention
+from pallas_kernels.window.api import choose_window, init_window_state, window_attention
 
-__all__ = ["choose_taylor", "init_taylor_state", "taylor_attention"]
+__all__ = [
+    "choose_taylor",
+    "choose_window",
+    "init_taylor_state",
+    "init_window_state",
+    "taylor_attention",
+    "window_attention",
+]

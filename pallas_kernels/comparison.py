@@ -18,6 +18,12 @@ def random_like(tree: Any, seed: int = 0) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(rng.standard_normal(x.shape), x.dtype), tree)
 
 
+def sample_segments(length: int) -> np.ndarray:
+    """Two rows of segment ids: one document, and two followed by padding."""
+    time = np.arange(length)
+    return np.stack([np.ones(length, int), (1 + (time > 0.3 * length)) * (time < 0.95 * length)])
+
+
 def worst_error(candidate: Callable[..., Any], trusted: Callable[..., Any], *args: Any) -> float:
     """The largest relative error of any output or gradient; NaN if any is NaN."""
     cotangents = random_like(jax.eval_shape(trusted, *args), seed=1)

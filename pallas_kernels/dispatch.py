@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from pallas_kernels.errors import UserError
+
 PORTABLE = ("reference", "xla")
 OLDEST_JAX_FOR_FUSED = (0, 11, 2)
 
@@ -89,7 +91,7 @@ class Operation:
         """
         names = ("auto", *PORTABLE, *self.fused)
         if implementation not in names:
-            raise ValueError(f"implementation must be one of {names}, not {implementation!r}")
+            raise UserError(f"implementation must be one of {names}, not {implementation!r}")
         if implementation != "auto":
             obstacle = self.obstacle(implementation, *args)
             if obstacle is None and implementation in self.fused and not interpret:
@@ -97,7 +99,7 @@ class Operation:
                 if chip.family not in self.fused[implementation]:
                     obstacle = f"the device is {chip.kind}; set interpret to run it on the CPU"
             if obstacle:
-                raise ValueError(f"the {implementation} back end cannot run this: {obstacle}")
+                raise UserError(f"the {implementation} back end cannot run this: {obstacle}")
             return Choice(implementation, "it was asked for")
 
         chip = target_chip()

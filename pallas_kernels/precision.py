@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from pallas_kernels.errors import UserError
+
 DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -22,7 +24,7 @@ def einsum_for(dtype: DTypeLike) -> Callable[..., jax.Array]:
 def check_dtypes(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
     """Raises unless the three share one of `DTYPES`."""
     if not q.dtype == k.dtype == v.dtype or q.dtype.name not in DTYPES:
-        raise ValueError(
+        raise UserError(
             f"q, k and v must share one type out of {', '.join(DTYPES)}; "
             f"got {q.dtype}, {k.dtype} and {v.dtype}"
         )

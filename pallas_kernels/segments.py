@@ -9,6 +9,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.errors import UserError
+
 PADDING = -1
 """The document number of a padding token."""
 
@@ -66,10 +68,21 @@ def arrange(segment_ids: jax.Array, carried_segment: jax.Array | None = None) ->
     return Rows(documents.astype(jnp.int32), last_segment, source, target)
 
 
+def positions(documents: jax.Array, carried: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each token's index in its document, and the length of the last document.
+
+    `carried` [batch] is the number of tokens that document 0 already has.
+    """
+    time = jnp.arange(documents.shape[1])
+    starts = documents > jnp.pad(documents[:, :-1], ((0, 0), (1, 0)))
+    origin = jax.lax.cummax(jnp.where(starts, time, -carried[:, None]), axis=1)
+    return time - origin, (documents != PADDING).sum(axis=1) - origin[:, -1]
+
+
 def check_segment_ids(segment_ids: jax.Array, shape: tuple[int, ...]) -> None:
     """Raises unless `segment_ids` are integers of shape [batch, time]."""
     if segment_ids.shape != shape or jnp.issubdtype(segment_ids.dtype, jnp.inexact):
-        raise ValueError(
+        raise UserError(
             f"segment_ids must be integers of shape {shape}, "
             f"not {segment_ids.dtype} of shape {segment_ids.shape}"
         )

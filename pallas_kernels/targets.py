@@ -14,6 +14,8 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from pallas_kernels.errors import UserError
+
 # libtpu asks a cloud metadata server for whatever it is not told.
 OFFLINE_TPU_ENVIRONMENT = {
     "TPU_SKIP_MDS_QUERY": "1",
@@ -55,7 +57,7 @@ def absent_devices(target: str) -> list[Any]:
         return _gpus(kind, int(size or 1))
     if re.fullmatch(r"v\d[a-z]?:[1-9]\d?(x[1-9]\d?){1,2}", target):
         return _tpus(target)
-    raise ValueError(
+    raise UserError(
         f"unknown target {target!r}; name a TPU topology such as v5e:16x16 or v5p:2x2x1, "
         "or GPUs such as h100:8 or a100:1"
     )
@@ -73,19 +75,21 @@ def compile_for(target: str, function: Callable[..., Any], *args: Any) -> jax.st
 
 def _tpus(topology: str) -> list[Any]:
     if importlib.util.find_spec("libtpu") is None:
-        raise ValueError("compiling for a TPU needs libtpu; install the `tpu` extra")
+        raise UserError("compiling for a TPU needs libtpu; install the `tpu` extra")
     os.environ.update(OFFLINE_TPU_ENVIRONMENT)
     try:
         return list(topologies.get_topology_desc(topology, "tpu").devices)
     except jax.errors.JaxRuntimeError as error:
-        raise ValueError(f"libtpu cannot describe {topology}: {error}") from error
+        raise UserError(f"libtpu cannot describe {topology}: {error}") from error
 
 
 def _gpus(kind: str, count: int) -> list[Any]:
     try:
         import nvidia.cu13
     except ImportError:
-        raise ValueError("compiling for a GPU needs its compiler; install the `cuda` extra") from None
+        raise UserError(
+            "compiling for a GPU needs its compiler; install the `cuda` extra"
+        ) from None
     # XLA prefers the ptxas on PATH, which may be older than the one that pip installed.
     tools = os.path.join(nvidia.cu13.__path__[0], "bin")
     if not os.environ["PATH"].startswith(tools):
@@ -120,6 +124,5 @@ def _target_config(gpu: Gpu) -> str:
         device |= {f"block_dim_limit_{axis}": blocks, f"thread_dim_limit_{axis}": threads}
     fields = " ".join(f"{name}: {value}" for name, value in device.items())
     return (
-        f'platform_name: "CUDA" device_description_str: "{gpu.name}" '
-        f"gpu_device_info {{ {fields} }}"
+        f'platform_name: "CUDA" device_description_str: "{gpu.name}" gpu_device_info {{ {fields} }}'
     )

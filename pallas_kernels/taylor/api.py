@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from pallas_kernels import comparison, segments
 from pallas_kernels.dispatch import Choice, Operation
+from pallas_kernels.errors import UserError
 from pallas_kernels.precision import check_dtypes
 from pallas_kernels.taylor.features import Moments, feature_count, zero_moments
 
@@ -87,8 +88,7 @@ def measure_error(
     """One back end's worst error against another, with state, documents, padding and decay."""
     batch, length, heads = 2, 300, 2
     shapes = [jax.ShapeDtypeStruct((batch, length, heads, n), dtype) for n in (dim, dim, value_dim)]
-    ids = np.tile(np.repeat([1, 2, 0], [90, 200, 10]), (batch, 1))
-    ids[0] = 1
+    ids = comparison.sample_segments(length)
 
     def run(name: str, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple:
         attend = functools.partial(taylor_attention, implementation=name, interpret=interpret)
@@ -116,17 +116,17 @@ def _check(
     segment_ids: jax.Array | None,
 ) -> None:
     if not (q.ndim == v.ndim == 4 and q.shape == k.shape and q.shape[:3] == v.shape[:3]):
-        raise ValueError(
+        raise UserError(
             "q and k must be [batch, time, heads, dim] and v [batch, time, heads, value_dim]; "
             f"got {q.shape}, {k.shape} and {v.shape}"
         )
     if 0 in (*q.shape, *v.shape):
-        raise ValueError(f"q, k and v must not be empty; got {q.shape} and {v.shape}")
+        raise UserError(f"q, k and v must not be empty; got {q.shape} and {v.shape}")
     check_dtypes(q, k, v)
     batch, length, heads, dim = q.shape
     wanted = (batch, heads, feature_count(dim), v.shape[-1])
     if state is not None and state.moments.numerator.shape != wanted:
-        raise ValueError(
+        raise UserError(
             f"the state was made for other shapes; use init_taylor_state"
             f"({batch}, {heads}, {dim}, {v.shape[-1]})"
         )
@@ -138,9 +138,9 @@ def _checked_decay(log_decay: jax.Array | None, heads: int) -> jax.Array | None:
     if log_decay is None:
         return None
     if np.shape(log_decay) != (heads,):
-        raise ValueError(f"numerator_log_decay must be [{heads}], not {np.shape(log_decay)}")
+        raise UserError(f"numerator_log_decay must be [{heads}], not {np.shape(log_decay)}")
     if not isinstance(log_decay, jax.core.Tracer) and not (np.asarray(log_decay) <= 0).all():
-        raise ValueError("numerator_log_decay is a logarithm of a decay, so it must be at most 0")
+        raise UserError("numerator_log_decay is a logarithm of a decay, so it must be at most 0")
     # γ = 0 is legal, but -inf · 0 steps would be NaN. e^-1000 is already zero.
     return jnp.maximum(_constant(jnp.asarray(log_decay, jnp.float32)), -1e3)
 
@@ -154,5 +154,5 @@ def _constant(log_decay: jax.Array) -> jax.Array:
 def _refuse_gradient(primals: tuple, tangents: tuple) -> tuple:
     # A silent zero would let someone believe that they were learning it.
     if not isinstance(tangents[0], SymbolicZero):
-        raise ValueError("numerator_log_decay has no gradient; wrap it in jax.lax.stop_gradient")
+        raise UserError("numerator_log_decay has no gradient; wrap it in jax.lax.stop_gradient")
     return primals[0], tangents[0]

@@ -29,7 +29,9 @@ def assert_close(got, want, tolerance):
     for index, (a, b) in enumerate(zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)):
         a, b = np.asarray(a).astype(np.float64), np.asarray(b).astype(np.float64)
         assert a.shape == b.shape
-        error = np.abs(a - b).max() / (np.abs(b).max() or 1)
+        scale = np.abs(b).max()
+        # Where the true value is zero, as dq is with one key, the error is absolute.
+        error = np.abs(a - b).max() / (scale if scale > 1e-12 else 1)
         assert error < tolerance, f"leaf {index}: relative error {error:.2e}"
 
 

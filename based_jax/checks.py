@@ -1,0 +1,34 @@
+"""Range checks for config dataclasses."""
+
+import math
+from typing import Any
+
+from pallas_kernels.errors import UserError
+
+
+def at_least(minimum: float, config: Any, *fields: str) -> None:
+    """Raises unless each field is None, or finite and at least `minimum`."""
+    for field in fields:
+        value = getattr(config, field)
+        if value is not None and not minimum <= value < math.inf:
+            raise UserError(f"{field} must be finite and at least {minimum}, not {value}")
+
+
+def fraction(config: Any, *fields: str) -> None:
+    """Raises unless each field lies in [0, 1]."""
+    for field in fields:
+        if not 0 <= getattr(config, field) <= 1:
+            raise UserError(f"{field} must lie between 0 and 1, not {getattr(config, field)}")
+
+
+def head_width(width: int, heads: int) -> int:
+    """The width of one head."""
+    if width % heads:
+        raise UserError(f"{heads} heads do not divide the width {width}; change one of them")
+    return width // heads
+
+
+def seed(config: Any) -> None:
+    """Raises unless `config.seed` fits the 32 bits that Grain and JAX both take."""
+    if not 0 <= config.seed < 2**32:
+        raise UserError(f"seed must lie between 0 and 2^32 - 1, not {config.seed}")

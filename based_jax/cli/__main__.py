@@ -1,0 +1,3 @@
+from based_jax.cli.main import main
+
+raise SystemExit(main())

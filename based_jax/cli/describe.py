@@ -1,0 +1,42 @@
+"""`based describe`."""
+
+from typing import Any
+
+from absl import flags
+
+from based_jax.cli import common
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    common.define_config(values)
+    flags.DEFINE_integer(
+        "length", None, "Tokens in the state; data.length if unset.", 1, flag_values=values
+    )
+
+
+def run(values: flags.FlagValues) -> dict[str, Any]:
+    from based_jax.model.weights import Blueprint
+
+    config = common.read_config(values)
+    length = values.length or config.data.length
+    blueprint, names = Blueprint(config.model), config.model.layer_names
+    state_bytes = blueprint.state_bytes(length)
+    mixers = [
+        {
+            "name": name,
+            "layers": names.count(name),
+            "state_bytes_per_layer": state_bytes[index],
+            "paper_formula_entries": blueprint.model.blocks[index].mixer.paper_state_entries(
+                length
+            ),
+        }
+        for index, name in enumerate(names)
+        if name not in names[:index]
+    ]
+    return {
+        "parameters": blueprint.parameters,
+        "state_bytes": sum(state_bytes),
+        "length": length,
+        "layers": list(names),
+        "mixers": mixers,
+    }

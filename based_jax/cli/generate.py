@@ -1,0 +1,48 @@
+"""`based generate`."""
+
+from typing import Any
+
+from absl import flags
+
+from based_jax.cli import common
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    common.define_checkpoint(values)
+    flags.DEFINE_multi_string(
+        "prompt", None, "Text to continue; repeat it for a batch.", values, required=True
+    )
+    flags.DEFINE_integer("max_new_tokens", 128, "The most tokens to add.", flag_values=values)
+    flags.DEFINE_float("temperature", 0.0, "0 is greedy.", flag_values=values)
+    flags.DEFINE_integer("top_k", None, "Samples from the k likeliest tokens.", flag_values=values)
+    flags.DEFINE_float("top_p", None, "Samples from this much probability.", flag_values=values)
+    flags.DEFINE_integer("seed", 0, "Fixes the samples.", 0, 2**32 - 1, values)
+    flags.DEFINE_multi_integer(
+        "stop_token", [], "An id to stop at, besides the end of a document.", flag_values=values
+    )
+
+
+def run(values: flags.FlagValues) -> dict[str, Any]:
+    import jax
+
+    from based_jax import generate, load, load_tokenizer
+
+    model = load(values.checkpoint, dtype=values.dtype)
+    tokenizer = load_tokenizer(values.checkpoint)
+    new_ids = generate(
+        model,
+        [tokenizer.encode(prompt) or [tokenizer.eos_id] for prompt in values.prompt],
+        max_new_tokens=values.max_new_tokens,
+        temperature=values.temperature,
+        key=jax.random.key(values.seed),
+        top_k=values.top_k,
+        top_p=values.top_p,
+        stop_tokens=[tokenizer.eos_id, *values.stop_token],
+        vocab_size=tokenizer.vocab_size,
+    )
+    samples = [
+        {"prompt": prompt, "completion": tokenizer.decode(ids), "ids": ids}
+        for prompt, ids in zip(values.prompt, new_ids, strict=True)
+    ]
+    text = "\n\n".join(f"{sample['prompt']}{sample['completion']}" for sample in samples)
+    return {"text": text, "samples": samples}

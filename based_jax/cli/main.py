@@ -1,0 +1,113 @@
+"""The `based` command. Each subcommand is a module with `define_flags` and `run`."""
+
+import importlib
+import json
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from absl import flags
+
+COMMANDS = {
+    "train": ("train", "Train a model, or resume a run."),
+    "eval": ("evaluate", "Measure a checkpoint's perplexity."),
+    "generate": ("generate", "Continue a prompt."),
+    "describe": ("describe", "Count a config's parameters and state."),
+}
+MISTAKE = 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("--help", "-h", "help"):
+        lines = (f"  {name:10}{summary}" for name, (_, summary) in COMMANDS.items())
+        print("usage: based COMMAND [flags]\n", *lines, "\nSee based COMMAND --help.", sep="\n")
+        return 0
+    if name not in COMMANDS:
+        return _fail("based", f"unknown command {name!r}; use one of {', '.join(COMMANDS)}")
+    module, summary = COMMANDS[name]
+    command = importlib.import_module(f"based_jax.cli.{module}")
+    return run_program(f"based {name}", summary, command.define_flags, command.run, args)
+
+
+def run_program(
+    program: str,
+    summary: str,
+    define_flags: Callable[[flags.FlagValues], None],
+    run: Callable[[flags.FlagValues], dict[str, Any]],
+    args: Sequence[str],
+) -> int:
+    """Parses `args`, runs, and prints the result. A user's mistake is one line and status 2."""
+    values = flags.FlagValues()
+    define_flags(values)
+    flags.DEFINE_bool("json", False, "Print the result as one JSON object.", flag_values=values)
+    if {"--help", "-h"} & set(args):
+        print(f"usage: {program} [flags]\n\n{summary}\n")
+        for flag in (values[name] for name in values):
+            default = f" Default: {flag.default}." if flag.default else ""
+            text = f"--{flag.name}: {flag.help.split(';' + chr(10))[0]}{default}"
+            print(flags.text_wrap(text, 100, indent=" " * 6, firstline_indent="  "))
+        return 0
+    try:
+        for extra in values([program, *args])[1:]:
+            # absl takes one value a flag; `--set a=1 b=2` gives several.
+            if "set" not in values or not values["set"].present or "=" not in extra:
+                raise flags.Error(f"unexpected argument {extra!r}")
+            values.set = [*values.set, extra]
+    except flags.Error as error:
+        return _fail(program, f"{str(error).rstrip('.')}; see {program} --help")
+
+    from pallas_kernels.errors import UserError
+
+    try:
+        result = run(values)
+    except (UserError, OSError) as error:
+        return _fail(program, str(error))
+    except KeyboardInterrupt:
+        return 130
+    print(json.dumps(_finite(result)) if values.json else _readable(result))
+    return 0
+
+
+def _fail(program: str, message: str) -> int:
+    print(f"{program}: {' '.join(message.split())}", file=sys.stderr)
+    return MISTAKE
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _readable(result: dict[str, Any]) -> str:
+    if "text" in result:
+        return result["text"]
+    width = max(map(len, result)) + 2
+    return "\n".join(
+        f"\n{key}\n{_table(value)}\n" if _is_table(value) else f"{key:{width}}{_cell(value)}"
+        for key, value in result.items()
+    ).replace("\n\n\n", "\n\n")
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    keys = list(dict.fromkeys(key for row in rows for key in row))
+    cells = [keys, *([_cell(row.get(key)) for key in keys] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.5g}"
+    if isinstance(value, list):
+        return ", ".join(map(_cell, value))
+    return "-" if value is None else f"{value:,}" if type(value) is int else str(value)

@@ -1,0 +1,118 @@
+"""From YAML files and overrides to a checked `Config`, and back."""
+
+import dataclasses
+import difflib
+import os
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pydantic
+from etils import epath
+
+from based_jax.config import yaml_text
+from based_jax.config.presets import preset_paths
+from based_jax.config.schema import Config
+from based_jax.mixers.base import mixer_for, mixer_of_kind
+from pallas_kernels.errors import UserError
+
+T = typing.TypeVar("T")
+
+
+def load_config(source: str | os.PathLike, overrides: Sequence[str] = ()) -> Config:
+    """Reads a preset's name or a YAML file, and applies overrides such as `train.steps=100`."""
+    presets = preset_paths()
+    path = epath.Path(presets.get(os.fspath(source), source))
+    if not path.exists() or path.is_dir():
+        raise UserError(f"no config {source}; give a YAML file or one of {', '.join(presets)}")
+    with path.open("rb") as file:
+        fields = yaml_text.parse_yaml(file.read(yaml_text.MAX_BYTES + 1), source)  # type: ignore
+    if not isinstance(fields, dict):
+        raise UserError(f"{source} must hold sections such as `model:`; see `based describe`")
+    for override in overrides:
+        _override(fields, override)
+    return from_fields(Config, fields)
+
+
+def from_fields(cls: type[T], fields: Any, where: str = "", *, may_import: bool = True) -> T:
+    """Builds a config dataclass from plain values; `where` prefixes the keys in errors."""
+    fields = {} if fields is None else fields
+    if not isinstance(fields, Mapping):
+        raise UserError(f"{where.rstrip('.')} must be a section of keys, not {fields!r}")
+    hints = typing.get_type_hints(cls)
+    values = {}
+    for key, value in fields.items():
+        if key not in hints:
+            close = difflib.get_close_matches(str(key), hints, n=1)
+            mend = f"did you mean {where}{close[0]}?" if close else f"use {', '.join(hints)}"
+            raise UserError(f"unknown config key {where}{key}; {mend}")
+        values[key] = _value(hints[key], value, f"{where}{key}", may_import)
+    for field in dataclasses.fields(cls):  # type: ignore[arg-type]
+        required = field.default is field.default_factory is dataclasses.MISSING
+        if required and field.name not in values:
+            raise UserError(f"the config lacks {where}{field.name}; add it")
+    try:
+        return cls(**values)
+    except ValueError as error:
+        raise UserError(f"in {where.rstrip('.') or 'the config'}: {error}") from None
+
+
+def to_fields(config: Any) -> Any:
+    """Plain values from which `from_fields` rebuilds `config`."""
+    if dataclasses.is_dataclass(config):
+        return {f.name: to_fields(getattr(config, f.name)) for f in dataclasses.fields(config)}
+    if isinstance(config, Mapping):
+        return {name: {"kind": mixer_for(m).kind, **to_fields(m)} for name, m in config.items()}
+    return list(config) if isinstance(config, tuple) else config
+
+
+def _value(hint: Any, value: Any, key: str, may_import: bool) -> Any:
+    sections = [h for h in (hint, *typing.get_args(hint)) if dataclasses.is_dataclass(h)]
+    if sections and (value is not None or hint in sections):
+        return from_fields(sections[0], value, f"{key}.", may_import=may_import)  # type: ignore
+    if typing.get_origin(hint) is Mapping:
+        return _mixers(value or {}, key, may_import)
+    if typing.get_origin(hint) is tuple and not isinstance(value, list | tuple):
+        value = [part.strip() for part in value.split(",")] if isinstance(value, str) else [value]
+    if isinstance(value, bool) and bool not in (hint, *typing.get_args(hint)):
+        raise UserError(f"{key} cannot be {str(value).lower()}; it is not a switch")
+    adapter = pydantic.TypeAdapter(hint)
+    try:
+        return adapter.validate_python(_scientific(value) if hint in (int, int | None) else value)
+    except pydantic.ValidationError as error:
+        raise UserError(f"{key} cannot be {value!r}: {error.errors()[0]['msg'].lower()}") from None
+
+
+def _scientific(value: Any) -> Any:
+    """YAML reads `1e5` as text."""
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
+def _mixers(sections: Any, key: str, may_import: bool) -> dict[str, Any]:
+    if not isinstance(sections, Mapping):
+        raise UserError(f"{key} must map each mixer's name to its settings")
+    mixers = {}
+    for name, fields in sections.items():
+        if not isinstance(fields, Mapping | None):
+            raise UserError(f"{key}.{name} must be a section of keys, not {fields!r}")
+        fields = dict(fields or {})
+        mixer = mixer_of_kind(str(fields.pop("kind", name)), may_import=may_import)
+        mixers[name] = from_fields(mixer.config_class, fields, f"{key}.{name}.")
+    return mixers
+
+
+def _override(fields: dict, override: str) -> None:
+    path, equals, text = override.partition("=")
+    if not equals:
+        raise UserError(f"an override looks like train.steps=100, not {override!r}")
+    *sections, key = path.strip().split(".")
+    for section in sections:
+        # Copied, since a YAML alias may share this section with another.
+        inner = fields.get(section) or {}
+        if not isinstance(inner, dict):
+            raise UserError(f"cannot set {path}: {section} is a value, not a section")
+        fields[section] = fields = dict(inner)
+    fields[key] = None if text == "None" else yaml_text.parse_yaml(text, f"the override {path}")

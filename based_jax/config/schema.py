@@ -1,0 +1,148 @@
+"""Everything that defines a run."""
+
+import dataclasses
+
+from based_jax import checks
+from based_jax.model.config import ModelConfig
+from based_jax.model.language_model import Remat
+from pallas_kernels.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig:
+    """The text to learn from.
+
+    Attributes:
+        train: what `--data` sets. If empty, the source of Python's standard library.
+        eval: what `--eval_data` sets. Without `train` too, held-out files of that library.
+        tokenizer: `bytes`, `gpt2`, or the path of a tokenizer.json.
+        length: the number of tokens in a training sequence.
+        isolate_documents: keeps documents packed into one sequence from seeing each other.
+        seed: fixes the order of the sequences.
+    """
+
+    train: tuple[str, ...] = ()
+    eval: tuple[str, ...] = ()
+    tokenizer: str = "bytes"
+    length: int = 2048
+    isolate_documents: bool = False
+    seed: int = 42
+
+    def __post_init__(self) -> None:
+        checks.at_least(1, self, "length")
+        checks.seed(self)
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerConfig:
+    """AdamW with a linear warm-up and a half cosine. The defaults are the paper's.
+
+    Attributes:
+        learning_rate: the peak rate.
+        warmup_steps: the length of the warm-up; 1% of `train.steps` if unset.
+        initial_rate: the rate at the first step.
+        final_fraction: the last rate, as a share of the peak.
+        beta1: the decay of Adam's first moment.
+        beta2: the decay of Adam's second moment.
+        epsilon: added to the root of the second moment.
+        weight_decay: applied to all but the embedding and biases.
+        clip_norm: the largest global norm of the gradient; unset for no clipping.
+    """
+
+    learning_rate: float = 8e-4
+    warmup_steps: int | None = None
+    initial_rate: float = 1e-6
+    final_fraction: float = 0.1
+    beta1: float = 0.9
+    beta2: float = 0.95
+    epsilon: float = 1e-8
+    weight_decay: float = 0.1
+    clip_norm: float | None = 1.0
+
+    def __post_init__(self) -> None:
+        checks.at_least(0, self, "learning_rate", "warmup_steps", "initial_rate", "weight_decay")
+        checks.at_least(1e-30, self, "epsilon", "clip_norm")
+        checks.fraction(self, "final_fraction", "beta1", "beta2")
+        if 1 in (self.beta1, self.beta2):
+            raise UserError("beta1 and beta2 must be below 1")
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainConfig:
+    """The training loop.
+
+    Attributes:
+        steps: the number of updates. Raise it to continue a finished run.
+        batch_size: sequences in one update, over all devices.
+        microbatches: accumulates the gradient over this many parts of the batch.
+        remat: what a block keeps for the backward pass: `none` recomputes nothing, `matmuls`
+            keeps the projections' outputs, and `full` only the block's input.
+        seed: fixes the initial weights.
+        log_every: steps between rows of metrics.
+        eval_every: steps between evaluations; if unset, only at the end.
+        eval_tokens: evaluates on at most this many held-out tokens; all if unset.
+        checkpoint_every: steps between checkpoints. The last step is always saved.
+        keep_checkpoints: how many of the newest to keep.
+        max_failures: stops after this many non-finite steps in a row, which are skipped.
+    """
+
+    steps: int = 20_000
+    batch_size: int = 256
+    microbatches: int = 1
+    remat: Remat = "none"
+    seed: int = 1111
+    log_every: int = 10
+    eval_every: int | None = None
+    eval_tokens: int | None = None
+    checkpoint_every: int = 1000
+    keep_checkpoints: int = 3
+    max_failures: int = 10
+
+    def __post_init__(self) -> None:
+        checks.at_least(1, self, "steps", "batch_size", "microbatches", "max_failures")
+        checks.at_least(1, self, "log_every", "eval_every", "eval_tokens")
+        checks.at_least(1, self, "checkpoint_every", "keep_checkpoints")
+        checks.seed(self)
+        if self.batch_size % self.microbatches:
+            raise UserError(
+                f"microbatches ({self.microbatches}) must divide batch_size ({self.batch_size})"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshConfig:
+    """How the devices are divided. The sizes multiply to their number.
+
+    Attributes:
+        data: splits the batch. If unset, takes the devices that the other axes leave.
+        fsdp: splits the batch, the weights and the optimiser's state.
+        tensor: splits heads, hidden channels and the vocabulary.
+        sequence: splits each sequence.
+    """
+
+    data: int | None = None
+    fsdp: int = 1
+    tensor: int = 1
+    sequence: int = 1
+
+    def __post_init__(self) -> None:
+        checks.at_least(1, self, "data", "fsdp", "tensor", "sequence")
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """A whole run.
+
+    Attributes:
+        model: the architecture.
+        data: the text.
+        optimizer: the update rule.
+        train: the loop.
+        mesh: the devices.
+    """
+
+    model: ModelConfig
+    data: DataConfig = DataConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: TrainConfig = TrainConfig()
+    mesh: MeshConfig = MeshConfig()

@@ -1,0 +1,94 @@
+"""Batches of sequences. Their order depends on the data's config and the batch size alone."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import grain
+import numpy as np
+
+from based_jax.config.schema import DataConfig
+from based_jax.data.sources import TokenSource
+from based_jax.model.language_model import unknown_token
+from based_jax.model.loss import IGNORED
+from pallas_kernels.errors import UserError
+
+
+class Batch(NamedTuple):
+    """Arrays of [batch, time]. `labels[b, t]` is the token to predict after `tokens[b, t]`."""
+
+    tokens: Any
+    labels: Any
+    segment_ids: Any = None
+
+
+class Sequences:
+    """A source cut into sequences that overlap by one token, so that each token is a label once."""
+
+    def __init__(self, source: TokenSource, config: DataConfig, vocab_size: int) -> None:
+        self.source, self.config, self.vocab_size = source, config, vocab_size
+
+    def __len__(self) -> int:
+        return (len(self.source) - 1) // self.config.length
+
+    def __getitem__(self, index: int) -> Batch:
+        start = index * self.config.length
+        return self.example(*self.source.read(start, start + self.config.length + 1))
+
+    def example(self, tokens: np.ndarray, starts: np.ndarray) -> Batch:
+        """One row. A short one is padded with labels that are not scored."""
+        unknown = tokens[(tokens < 0) | (tokens >= self.vocab_size)]
+        if unknown.size:
+            raise unknown_token(unknown[0], self.vocab_size)
+        padding = (0, self.config.length + 1 - len(tokens))
+        labels = np.pad(tokens[1:], padding, constant_values=IGNORED)
+        # A document's segment opens at the token before it, from which its first is predicted.
+        segment_ids = np.pad(1 + np.cumsum(starts[1:], dtype=np.int32), padding)
+        isolated = self.config.isolate_documents
+        return Batch(np.pad(tokens[:-1], padding), labels, segment_ids if isolated else None)
+
+
+def training_rows(source: TokenSource, config: DataConfig, vocab_size: int) -> grain.MapDataset:
+    """An endless stream of rows, shuffled afresh each epoch, with random access."""
+    sequences = Sequences(source, config, vocab_size)
+    if not len(sequences):
+        raise UserError(
+            f"the data has {len(source)} tokens, and one sequence needs {config.length + 1}; "
+            "give more, or lower data.length"
+        )
+    return grain.MapDataset.source(sequences).seed(config.seed).shuffle().repeat()
+
+
+def training_batches(
+    stream: grain.MapDataset, steps: range, batch_size: int, rows: Sequence[int]
+) -> Iterator[Batch]:
+    """For each step, the given rows of its batch, read ahead in threads."""
+    batches = grain.MapDataset.range(steps.start, steps.stop).map(
+        lambda step: stack([stream[step * batch_size + row] for row in rows])
+    )
+    return iter(batches.to_iter_dataset(grain.ReadOptions(num_threads=4, prefetch_buffer_size=8)))
+
+
+class HeldOut:
+    """The first `limit` tokens of a source, each scored once; the first follows `eos_id`."""
+
+    def __init__(self, sequences: Sequences, eos_id: int, limit: int | None = None) -> None:
+        self._sequences, self._eos_id = sequences, eos_id
+        self.tokens = min(len(sequences.source), limit or len(sequences.source))
+
+    def __len__(self) -> int:
+        return -(-self.tokens // self._sequences.config.length)
+
+    def __getitem__(self, index: int) -> Batch:
+        """Past the end, a row with nothing to score."""
+        start = min(index * self._sequences.config.length, self.tokens)
+        stop = min(start + self._sequences.config.length, self.tokens)
+        tokens, starts = self._sequences.source.read(max(start - 1, 0), stop)
+        if start == 0:
+            tokens, starts = np.insert(tokens, 0, self._eos_id), np.insert(starts, 0, False)
+        return self._sequences.example(tokens, starts)
+
+
+def stack(rows: Sequence[Any]) -> Batch:
+    return Batch(
+        *(None if parts[0] is None else np.stack(parts) for parts in zip(*rows, strict=True))
+    )

@@ -1,0 +1,109 @@
+"""Text to token ids and back."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+import numpy as np
+from etils import epath
+
+from based_jax.hub import download
+from pallas_kernels.errors import UserError
+
+FILE_NAME = "tokenizer.json"
+END_OF_TEXT_SPELLINGS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+
+
+class Tokenizer(Protocol):
+    """Text that spells a special token is encoded as ordinary text."""
+
+    vocab_size: int
+    eos_id: int
+    """Follows every document."""
+
+    def encode(self, text: str) -> list[int]: ...
+
+    def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]: ...
+
+    def decode(self, ids: Iterable[int]) -> str: ...
+
+    def to_json(self) -> str: ...
+
+
+class ByteTokenizer:
+    """UTF-8 bytes, with id 256 for the end of a document."""
+
+    vocab_size, eos_id = 257, 256
+
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode())
+
+    def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return bytes(int(i) for i in ids if i < self.eos_id).decode(errors="replace")
+
+    def to_json(self) -> str:
+        return json.dumps({"builtin": "bytes"})
+
+
+class LibraryTokenizer:
+    """Any tokenizer.json of the `tokenizers` library."""
+
+    def __init__(self, definition: str, source: object) -> None:
+        import tokenizers
+
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # The library raises the base class.
+            raise UserError(f"{source} is not a tokenizer.json: {error}") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._tokenizer.encode_special_tokens = True
+        vocabulary = self._tokenizer.get_vocab()
+        ends = [vocabulary[word] for word in END_OF_TEXT_SPELLINGS if word in vocabulary]
+        if not ends:
+            raise UserError(f"{source} has no token to end a document; add <|endoftext|> to it")
+        self.vocab_size, self.eos_id = max(vocabulary.values()) + 1, ends[0]
+        self._definition = definition
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+    def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._tokenizer.decode([int(i) for i in ids])
+
+    def to_json(self) -> str:
+        return self._definition
+
+
+BUILTIN = {"bytes": ByteTokenizer}
+
+
+def open_tokenizer(name: str | epath.Path) -> Tokenizer:
+    """`bytes`, `gpt2`, a tokenizer.json, or a folder that holds one."""
+    if isinstance(name, str) and name in BUILTIN:
+        return BUILTIN[name]()
+    path = download("openai-community/gpt2", FILE_NAME) if name == "gpt2" else epath.Path(name)
+    if path is not None and path.is_dir():
+        path /= FILE_NAME
+    if path is None or not path.exists():
+        raise UserError(f"no tokenizer {name}; use {', '.join(BUILTIN)}, gpt2 or a {FILE_NAME}")
+    try:
+        definition = path.read_bytes().decode("utf-8-sig")
+        builtin = BUILTIN.get(json.loads(definition).get("builtin"))
+    except (ValueError, AttributeError, TypeError):
+        raise UserError(f"{path} is not a {FILE_NAME}: it holds no JSON object") from None
+    return builtin() if builtin else LibraryTokenizer(definition, path)
+
+
+def fingerprint(tokenizer: Tokenizer) -> str:
+    """Equal for equal definitions, wherever they are stored."""
+    canonical = json.dumps(json.loads(tokenizer.to_json()), sort_keys=True)
+    return hashlib.sha256(canonical.encode()).hexdigest()[:16]

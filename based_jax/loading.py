@@ -1,0 +1,108 @@
+"""Models and tokenizers from wherever they are stored."""
+
+import dataclasses
+import os
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from based_jax.config.schema import DataConfig
+from based_jax.data import tokenizers
+from based_jax.model.config import ModelConfig
+from based_jax.model.language_model import LanguageModel
+from based_jax.model.weights import Blueprint
+from based_jax.pretrained import based_authors
+from based_jax.pretrained.conversion import Settings, Tensors
+from based_jax.pretrained.files import CheckpointFiles
+from pallas_kernels.errors import UserError
+
+Source = str | os.PathLike
+ComputeType = Literal["float32", "bfloat16"]
+
+
+class Stored(NamedTuple):
+    """A model, and how it expects its text to be cut."""
+
+    model: LanguageModel
+    data: DataConfig
+
+
+def load(
+    source: Source, *, dtype: ComputeType | None = None, mesh: Mesh | None = None
+) -> LanguageModel:
+    """Loads a run's newest checkpoint, or the BASED authors' from a folder or a hub id.
+
+    Args:
+        dtype: the type to compute in. By default a run's own, and float32 for the others.
+        mesh: shards the weights over it as they are read.
+    """
+    return load_stored(source, dtype=dtype, mesh=mesh).model
+
+
+def load_tokenizer(source: Source) -> tokenizers.Tokenizer:
+    """The tokenizer of whatever `load` takes; or `bytes`, `gpt2` or a tokenizer.json."""
+    if source in (*tokenizers.BUILTIN, "gpt2") or os.path.isfile(source):
+        return tokenizers.open_tokenizer(os.fspath(source))
+    files = CheckpointFiles(source)
+    path = files.find(tokenizers.FILE_NAME)
+    if path is None:
+        files.config()
+    # The authors' checkpoints carry none: they all use GPT-2's.
+    return tokenizers.open_tokenizer(path or "gpt2")
+
+
+def load_stored(
+    source: Source, *, dtype: ComputeType | None = None, mesh: Mesh | None = None
+) -> Stored:
+    files = CheckpointFiles(source)
+    mesh = mesh or Mesh(jax.local_devices()[:1], ("device",))
+    if not files.on_hub and files.find("run.json"):
+        return _load_run(files, dtype, mesh)
+    config, weights = _convert(files)
+    blueprint = _blueprint(config, dtype)
+    blueprint.check(weights, source)
+    shardings = blueprint.shardings(mesh)
+    placed = {name: _place(weights.pop(name), shardings[name]) for name in shardings}
+    return Stored(blueprint.build(placed), DataConfig())
+
+
+def _convert(files: CheckpointFiles) -> tuple[ModelConfig, dict[str, np.ndarray]]:
+    settings = Settings(files.config(), files.source)
+    settings.require("model_type", "gpt2")
+    # The authors' trainer stored its own counters beside the model.
+    arrays = {k.removeprefix("model."): x for k, x in files.tensors().items() if "metrics" not in k}
+    tensors = Tensors(arrays, files.source)
+    converted = based_authors.convert(settings, tensors)
+    tensors.refuse_leftovers()
+    return converted
+
+
+def _load_run(files: CheckpointFiles, dtype: ComputeType | None, mesh: Mesh) -> Stored:
+    from based_jax.training.checkpoints import Checkpoints
+    from based_jax.training.run_folder import RunFolder, on_any_device
+
+    run = RunFolder(files.folder)
+    config = on_any_device(run.read_config())
+    blueprint = _blueprint(config.model, dtype)
+    abstract = {
+        name: jax.ShapeDtypeStruct(blueprint.shapes[name].shape, np.float32, sharding=sharding)
+        for name, sharding in blueprint.shardings(mesh).items()
+    }
+    restored = None
+    if run.has_checkpoint():
+        restored = Checkpoints(run.checkpoints).restore_newest({"weights": abstract})
+    if restored is None:
+        raise UserError(f"the run {files.source} has no checkpoint yet; train it further")
+    return Stored(blueprint.build(restored[1]["weights"]), config.data)
+
+
+def _blueprint(config: ModelConfig, dtype: ComputeType | None) -> Blueprint:
+    return Blueprint(dataclasses.replace(config, dtype=dtype or config.dtype))
+
+
+def _place(array: np.ndarray, sharding: Any) -> jax.Array:
+    return jax.make_array_from_callback(
+        array.shape, sharding, lambda index: np.ascontiguousarray(array[index], np.float32)
+    )

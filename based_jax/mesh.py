@@ -1,0 +1,72 @@
+"""The device mesh, and batches laid out on it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh, NamedSharding
+
+from based_jax.config.schema import MeshConfig
+from based_jax.sharding import partition
+from pallas_kernels.errors import UserError
+
+# From the axis that talks least to the one that talks most, and so needs the nearest devices.
+AXES = ("data", "fsdp", "sequence", "tensor")
+
+T = TypeVar("T")
+
+
+def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
+    """Arranges `devices`, by default all of them. Between slices only `data` and `fsdp` run."""
+    devices = devices or jax.devices()
+    others = config.fsdp * config.sequence * config.tensor
+    shape = (config.data or max(1, len(devices) // others), *(getattr(config, a) for a in AXES[1:]))
+    if math.prod(shape) != len(devices):
+        sizes = " × ".join(f"mesh.{axis}={size}" for axis, size in zip(AXES, shape, strict=True))
+        raise UserError(f"{sizes} does not make the {len(devices)} devices here; change the mesh")
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if slices == 1:
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+        return Mesh(grid, AXES)
+    across_data = math.gcd(slices, shape[0])
+    across = (across_data, slices // across_data, 1, 1)
+    if shape[1] % across[1]:
+        raise UserError(f"mesh.data × mesh.fsdp must be a multiple of the {slices} slices")
+    within = [size // parts for size, parts in zip(shape, across, strict=True)]
+    grid = mesh_utils.create_hybrid_device_mesh(
+        within, across, devices, allow_split_physical_axes=True
+    )
+    return Mesh(grid, AXES)
+
+
+def batch_shards(mesh: Mesh) -> int:
+    return mesh.shape["data"] * mesh.shape["fsdp"]
+
+
+class BatchLayout:
+    """Which rows of a [batch_size, length] batch this host holds, and how they reach its devices."""
+
+    def __init__(self, mesh: Mesh, batch_size: int, length: int) -> None:
+        self.shape = (batch_size, length)
+        spec = partition(self.shape, ("batch", "time"), mesh.abstract_mesh)
+        self.sharding = NamedSharding(mesh, spec)
+
+    @property
+    def rows(self) -> list[int]:
+        indices = self.sharding.addressable_devices_indices_map(self.shape).values()
+        return sorted({row for index in indices if index for row in range(self.shape[0])[index[0]]})
+
+    def place(self, batch: T) -> T:
+        """Global arrays from this host's `rows`."""
+        rows = self.rows
+
+        def place(local: np.ndarray) -> jax.Array:
+            def shard(index: Any) -> np.ndarray:
+                return local[np.searchsorted(rows, range(self.shape[0])[index[0]]), index[1]]
+
+            return jax.make_array_from_callback(self.shape, self.sharding, shard)
+
+        return jax.tree.map(place, batch)

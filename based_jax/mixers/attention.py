@@ -1,0 +1,148 @@
+"""Softmax attention with rotary positions, over the whole document or a sliding window."""
+
+import dataclasses
+import functools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from based_jax import checks
+from based_jax.layers import INIT_STD, Dense, merge_heads, split_heads
+from based_jax.mixers.base import Mixer
+from based_jax.sharding import per_shard
+from pallas_kernels import init_window_state, segments, window_attention
+from pallas_kernels.errors import UserError
+from pallas_kernels.window.api import WindowState
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionConfig:
+    """Full causal attention.
+
+    Attributes:
+        heads: the number of query heads.
+        kv_heads: the number of key and value heads, if fewer.
+        rotary_fraction: the share of each head that rotary positions turn; 0 for none.
+        rotary_base: the base of the rotary frequencies.
+        implementation: the kernel's back end.
+        interpret: runs a named fused kernel on the CPU.
+    """
+
+    heads: int = 16
+    kv_heads: int | None = None
+    rotary_fraction: float = 1.0
+    rotary_base: float = 10_000.0
+    implementation: Literal["auto", "reference", "xla"] = "auto"
+    interpret: bool = False
+
+    def __post_init__(self) -> None:
+        checks.at_least(1, self, "heads", "kv_heads", "rotary_base")
+        checks.fraction(self, "rotary_fraction")
+        if self.heads % (self.kv_heads or 1):
+            raise UserError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
+
+
+@dataclasses.dataclass(frozen=True)
+class WindowConfig(AttentionConfig):
+    """Sliding-window attention.
+
+    Attributes:
+        window: the number of keys that a query sees, its own included.
+    """
+
+    window: int = 64
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.at_least(1, self, "window")
+
+
+class Attention(Mixer, kind="attention", config=AttentionConfig):
+    """y_i = Σ_j softmax_j(q_i·k_j/√d) v_j over the keys j ≤ i. Its state grows."""
+
+    def __init__(
+        self,
+        width: int,
+        config: AttentionConfig,
+        *,
+        dtype: DTypeLike = jnp.float32,
+        output_std: float = INIT_STD,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.config = config
+        self.window = config.window if isinstance(config, WindowConfig) else None
+        self.kv_heads = config.kv_heads or config.heads
+        self.head_dim = checks.head_width(width, config.heads)
+        self.rotary_dim = int(config.rotary_fraction * self.head_dim)
+        if self.rotary_dim + self.rotary_dim % 2 > self.head_dim:
+            raise UserError(
+                f"rotary positions turn pairs, but a head is {self.head_dim} wide; "
+                "change heads or lower rotary_fraction"
+            )
+        project = functools.partial(Dense, width, axes=("embed", "heads"), dtype=dtype, rngs=rngs)
+        self.query = project(width)
+        self.key = project(self.kv_heads * self.head_dim)
+        self.value = project(self.kv_heads * self.head_dim)
+        self.out = Dense(width, width, ("heads", "embed"), std=output_std, dtype=dtype, rngs=rngs)
+
+    def init_state(self, batch_size: int, max_length: int | None = None) -> WindowState:
+        return init_window_state(
+            batch_size,
+            self.kv_heads,
+            self.head_dim,
+            window=self.window,
+            max_length=max_length,
+            dtype=self.out.dtype,
+        )
+
+    def __call__(
+        self,
+        x: jax.Array,
+        state: WindowState | None = None,
+        *,
+        segment_ids: jax.Array | None = None,
+    ) -> tuple[jax.Array, WindowState | None]:
+        config = self.config
+        q = split_heads(self.query(x), config.heads)
+        k, v = (split_heads(p(x), self.kv_heads) for p in (self.key, self.value))
+        if self.rotary_dim:
+            position = _positions(x, state, segment_ids)
+            q, k = (rotate(a, position, self.rotary_dim, config.rotary_base) for a in (q, k))
+        kernel = functools.partial(
+            window_attention,
+            window=self.window,
+            implementation=config.implementation,
+            interpret=config.interpret,
+        )
+        y, state = per_shard(kernel, (q, k, v), state, segment_ids)
+        return self.out(merge_heads(y)), state
+
+    def paper_state_entries(self, length: int) -> int:
+        return 2 * min(length, self.window or length) * self.kv_heads * self.head_dim
+
+
+class WindowAttention(Attention, kind="window", config=WindowConfig):
+    """`Attention` over the last `window` tokens. Its state is a ring of fixed size."""
+
+
+def rotate(x: jax.Array, position: jax.Array, rotary_dim: int, base: float) -> jax.Array:
+    """Turns coordinate p of each head with coordinate p + n, for n = ⌈rotary_dim / 2⌉."""
+    frequencies = np.float32(base ** (-np.arange(0, rotary_dim, 2) / rotary_dim))
+    angle = position[..., None, None] * frequencies
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    a, b, rest = jnp.split(x, [angle.shape[-1], 2 * angle.shape[-1]], axis=-1)
+    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1).astype(x.dtype)
+
+
+def _positions(x: jax.Array, state: WindowState | None, segment_ids: jax.Array | None) -> jax.Array:
+    """How many real tokens of its document precede each token."""
+    carried = jnp.zeros(1, jnp.int32) if state is None else state.ring.length
+    if segment_ids is None:
+        return carried[:, None] + jnp.arange(x.shape[1])
+    segments.check_segment_ids(segment_ids, x.shape[:2])
+    rows = segments.arrange(segment_ids, None if state is None else state.segment)
+    return rows.restore(segments.positions(rows.documents, carried)[0])

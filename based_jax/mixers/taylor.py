@@ -1,0 +1,100 @@
+"""Taylor linear attention: global recall from a state of fixed size."""
+
+import dataclasses
+import functools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from based_jax import checks
+from based_jax.layers import INIT_STD, Dense, merge_heads, split_heads
+from based_jax.mixers.base import Mixer
+from based_jax.sharding import per_shard
+from pallas_kernels import init_taylor_state, taylor_attention
+from pallas_kernels.errors import UserError
+from pallas_kernels.taylor.api import TaylorState
+from pallas_kernels.taylor.features import monomial_count
+
+
+@dataclasses.dataclass(frozen=True)
+class TaylorConfig:
+    """Taylor linear attention.
+
+    Attributes:
+        heads: the number of heads.
+        feature_dim: d', the width of a head's queries and keys.
+        decay: the paper's decay variant, with a learned gate on each head's output.
+        decay_exponent: head h's numerator decays by 1 - 2^(decay_exponent - h) a token.
+        implementation: the kernel's back end.
+        interpret: runs a named fused kernel on the CPU.
+    """
+
+    heads: int = 16
+    feature_dim: int = 16
+    decay: bool = False
+    decay_exponent: float = -3.0
+    implementation: Literal["auto", "reference", "xla", "tpu", "hopper"] = "auto"
+    interpret: bool = False
+
+    def __post_init__(self) -> None:
+        checks.at_least(1, self, "heads", "feature_dim")
+        if not self.decay_exponent < 0:
+            raise UserError(f"decay_exponent must be negative, not {self.decay_exponent}")
+
+
+class TaylorAttention(Mixer, kind="taylor", config=TaylorConfig):
+    """y_i = Σ_{j≤i} κ_ij v_j / Σ_{j≤i} κ_ij, where κ = 1 + s + s²/2 and s = q_i·k_j/√d'."""
+
+    def __init__(
+        self,
+        width: int,
+        config: TaylorConfig,
+        *,
+        dtype: DTypeLike = jnp.float32,
+        output_std: float = INIT_STD,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.config = config
+        self.value_dim = checks.head_width(width, config.heads)
+        project = functools.partial(Dense, width, axes=("embed", "heads"), dtype=dtype, rngs=rngs)
+        self.query = project(config.heads * config.feature_dim)
+        self.key = project(config.heads * config.feature_dim)
+        self.value = project(width)
+        self.gate = project(config.heads) if config.decay else None
+        self.out = Dense(width, width, ("heads", "embed"), std=output_std, dtype=dtype, rngs=rngs)
+
+    def init_state(self, batch_size: int, max_length: int | None = None) -> TaylorState:
+        heads, feature_dim = self.config.heads, self.config.feature_dim
+        return init_taylor_state(batch_size, heads, feature_dim, self.value_dim)
+
+    def __call__(
+        self,
+        x: jax.Array,
+        state: TaylorState | None = None,
+        *,
+        segment_ids: jax.Array | None = None,
+    ) -> tuple[jax.Array, TaylorState | None]:
+        config = self.config
+        q, k, v = (split_heads(p(x), config.heads) for p in (self.query, self.key, self.value))
+        kernel = functools.partial(
+            taylor_attention, implementation=config.implementation, interpret=config.interpret
+        )
+        y, state = per_shard(
+            kernel, (q, k, v), state, segment_ids, numerator_log_decay=log_decay(config)
+        )
+        if self.gate is not None:
+            y *= self.gate(x)[..., None]
+        return self.out(merge_heads(y)), state
+
+    def paper_state_entries(self, length: int) -> int:
+        return self.config.heads * monomial_count(self.config.feature_dim) * (self.value_dim + 1)
+
+
+def log_decay(config: TaylorConfig) -> jax.Array | None:
+    """ln γ for each head, or None without decay."""
+    if not config.decay:
+        return None
+    return jnp.log1p(-jnp.exp2(config.decay_exponent - jnp.arange(config.heads, dtype=jnp.float32)))

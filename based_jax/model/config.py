@@ -1,0 +1,59 @@
+"""The shape of a language model."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from based_jax import checks
+from based_jax.mixers.base import mixer_for, mixer_of_kind
+from pallas_kernels.errors import UserError
+
+MAX_DEPTH = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig:
+    """A stack of mixers between a tied embedding and head.
+
+    Attributes:
+        vocab_size: the number of embedding rows, padding rows included.
+        width: the width of the residual stream.
+        layers: each layer's mixer, by name; with `depth`, a pattern.
+        depth: repeats and cuts `layers` to this many.
+        mixers: the settings for each name. A name without any is that kind's defaults.
+        mlp_width: the SwiGLU's hidden width; twice `width` if unset.
+        norm_epsilon: the ε under the norm's root.
+        dtype: the type to compute in. Weights and the residual stream are float32.
+    """
+
+    vocab_size: int
+    width: int
+    layers: tuple[str, ...]
+    depth: int | None = None
+    mixers: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    mlp_width: int | None = None
+    norm_epsilon: float = 1e-5
+    dtype: Literal["float32", "bfloat16"] = "float32"
+
+    def __post_init__(self) -> None:
+        checks.at_least(1, self, "vocab_size", "width", "depth", "mlp_width")
+        checks.at_least(0, self, "norm_epsilon")
+        if isinstance(self.layers, str) or not len(self.layers) >= 1:
+            raise UserError("layers must list at least one mixer, such as [conv, taylor, window]")
+        if (self.depth or len(self.layers)) > MAX_DEPTH:
+            raise UserError(f"a model has at most {MAX_DEPTH} layers")
+        defaults = {
+            name: mixer_of_kind(name).config_class()
+            for name in self.layers
+            if name not in self.mixers
+        }
+        object.__setattr__(self, "layers", tuple(self.layers))
+        object.__setattr__(self, "mixers", {**self.mixers, **defaults})
+        for mixer in self.mixers.values():
+            mixer_for(mixer)
+
+    @property
+    def layer_names(self) -> tuple[str, ...]:
+        """The mixer's name at every layer."""
+        return tuple(itertools.islice(itertools.cycle(self.layers), self.depth or len(self.layers)))

@@ -1,0 +1,145 @@
+"""Generation: a prefill in bounded pieces, then one compiled loop."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from based_jax.layers import Dense
+from based_jax.model.language_model import LanguageModel, State, unknown_token
+from based_jax.model.sampling import Sampler
+from pallas_kernels.errors import UserError
+
+PREFILL_PIECE = 1024
+SMALLEST_BUCKET = 16
+
+
+def generate(
+    model: LanguageModel,
+    prompts: Sequence[Sequence[int]],
+    *,
+    max_new_tokens: int,
+    temperature: float = 0.0,
+    key: jax.Array | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    stop_tokens: Sequence[int] = (),
+    vocab_size: int | None = None,
+) -> list[list[int]]:
+    """Continues each prompt, and returns the new ids alone.
+
+    Args:
+        prompts: lists of ids, of any lengths from 1 up.
+        temperature: 0 is greedy; anything above needs a `key`.
+        top_k: samples from the k likeliest tokens.
+        top_p: samples from the fewest likeliest tokens that hold this much probability.
+        stop_tokens: a row ends before the first of these, which is left out.
+        vocab_size: the tokenizer's size, so that the model's padding rows are never chosen.
+    """
+    sampler = Sampler(temperature, top_k, top_p, vocab_size)
+    if max_new_tokens < 0:
+        raise UserError(f"max_new_tokens must be at least 0, not {max_new_tokens}")
+    if key is None and temperature > 0:
+        raise UserError("sampling needs a key, such as key=jax.random.key(0)")
+    rows = [_checked_prompt(prompt, model.config.vocab_size) for prompt in prompts]
+    if not rows or not max_new_tokens:
+        return [[] for _ in rows]
+
+    model = cast_for_inference(model)
+    capacity = bucket(max_new_tokens)
+    logits, state = prefill(model, rows, room=capacity)
+    key = jax.random.key(0) if key is None else key
+    stops = np.asarray(stop_tokens, np.int32)
+    tokens, lengths, _ = decode(model, state, logits, key, max_new_tokens, stops, sampler, capacity)
+    return [row[:n].tolist() for row, n in zip(*jax.device_get((tokens, lengths)), strict=True)]
+
+
+def bucket(length: int) -> int:
+    """Rounds up to a power of two, or past one piece to whole pieces, so that few shapes compile."""
+    if length > PREFILL_PIECE:
+        return -(-length // PREFILL_PIECE) * PREFILL_PIECE
+    return max(SMALLEST_BUCKET, 1 << (length - 1).bit_length())
+
+
+def cast_for_inference(model: LanguageModel) -> LanguageModel:
+    """A copy with its matrices in the compute type, so that no step casts them again."""
+    if model.embedding.dtype == model.config.dtype:
+        return model
+    model = nnx.clone(model)
+    matrices = [(m.kernel, m.dtype) for _, m in nnx.iter_graph(model) if isinstance(m, Dense)]
+    for matrix, dtype in [*matrices, (model.embedding, model.config.dtype)]:
+        matrix.set_value(matrix[...].astype(dtype))
+    return model
+
+
+def prefill(model: LanguageModel, rows: Sequence[np.ndarray], room: int) -> tuple[jax.Array, State]:
+    """The logits after each row's last token, and a state with `room` for more tokens."""
+    length = bucket(max(map(len, rows)))
+    tokens, segment_ids = np.zeros((2, len(rows), length), np.int32)
+    for index, row in enumerate(rows):
+        # Padded on the left, so that every row's last token is in the last column.
+        tokens[index, -len(row) :], segment_ids[index, -len(row) :] = row, 1
+    state = _init_state(model, len(rows), length + room)
+    for start in range(0, length, PREFILL_PIECE):
+        piece = np.s_[:, start : start + PREFILL_PIECE]
+        logits, state = _prefill_piece(model, state, tokens[piece], segment_ids[piece])
+    return logits, state
+
+
+@functools.partial(jax.jit, static_argnames=("sampler", "capacity"), donate_argnames="state")
+def decode(
+    model: LanguageModel,
+    state: State,
+    logits: jax.Array,
+    key: jax.Array,
+    steps: int,
+    stop_tokens: jax.Array,
+    sampler: Sampler,
+    capacity: int,
+) -> tuple[jax.Array, jax.Array, State]:
+    """Up to `steps` tokens [batch, capacity], each row's length, and the state, to donate into."""
+
+    def choose(logits: jax.Array, step: jax.Array, tokens: jax.Array, lengths: jax.Array) -> tuple:
+        token = sampler(logits, jax.random.fold_in(key, step)).astype(jnp.int32)
+        going = (lengths == step) & ~jnp.isin(token, stop_tokens)
+        return step + 1, tokens.at[:, step].set(token), lengths + going
+
+    def unfinished(carry: tuple) -> jax.Array:
+        _, step, _, lengths = carry
+        return (step < steps) & (lengths == step).any()
+
+    def advance(carry: tuple) -> tuple:
+        state, step, tokens, lengths = carry
+        logits, state = model(tokens[:, step - 1, None], state=state)
+        return state, *choose(logits[:, 0], step, tokens, lengths)
+
+    empty = jnp.zeros((len(logits), capacity), jnp.int32)
+    first = choose(logits, jnp.int32(0), empty, empty[:, 0])
+    state, _, tokens, lengths = jax.lax.while_loop(unfinished, advance, (state, *first))
+    return tokens, lengths, state
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _init_state(model: LanguageModel, batch_size: int, max_length: int) -> State:
+    return model.init_state(batch_size, max_length)
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def _prefill_piece(
+    model: LanguageModel, state: State, tokens: jax.Array, segment_ids: jax.Array
+) -> tuple[jax.Array, State | None]:
+    features, new_state = model.hidden(tokens, state=state, segment_ids=segment_ids)
+    return model.logits(features[:, -1]), new_state
+
+
+def _checked_prompt(prompt: Sequence[int], vocab_size: int) -> np.ndarray:
+    row = np.asarray(prompt)
+    if row.ndim != 1 or not row.size or row.dtype.kind not in "iu":
+        raise UserError("each prompt must be a list of at least one token id, as in [[1, 2], [3]]")
+    unknown = row[(row < 0) | (row >= vocab_size)]
+    if unknown.size:
+        raise unknown_token(unknown[0], vocab_size)
+    return row

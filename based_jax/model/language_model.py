@@ -1,0 +1,113 @@
+"""The language model."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+
+from based_jax.layers import RMSNorm, normal, parameter, precision_for
+from based_jax.model.block import Block
+from based_jax.model.config import ModelConfig
+from based_jax.sharding import constrain
+from pallas_kernels.errors import UserError
+from pallas_kernels.segments import check_segment_ids
+
+State = tuple[Any, ...]
+Remat = Literal["none", "matmuls", "full"]
+
+_KEPT_FOR_BACKWARD = {
+    "matmuls": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    "full": jax.checkpoint_policies.nothing_saveable,
+}
+
+
+class LanguageModel(nnx.Module):
+    """Token ids [batch, time] to next-token logits, in one pass or piece by piece."""
+
+    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        table = normal(rngs, (config.vocab_size, config.width))
+        self.embedding = parameter(table, ("vocab", "embed"), decayed=False)
+        self.blocks = nnx.List(
+            [Block(config, config.mixers[name], rngs=rngs) for name in config.layer_names]
+        )
+        self.final_norm = RMSNorm(config.width, config.norm_epsilon)
+
+    def init_state(self, batch_size: int, max_length: int | None = None) -> State:
+        """The state before any token. `max_length` matters only to mixers whose state grows."""
+        return tuple(block.mixer.init_state(batch_size, max_length) for block in self.blocks)
+
+    def __call__(
+        self, tokens: ArrayLike, *, state: State | None = None, segment_ids: ArrayLike | None = None
+    ) -> tuple[jax.Array, State | None]:
+        """Float32 logits [batch, time, vocab_size], and the new state if one was given.
+
+        Segment id 0 is padding; a change between other ids starts a new document. A token
+        outside the vocabulary raises, or under `jit` gives NaN.
+        """
+        features, state = self.hidden(tokens, state=state, segment_ids=segment_ids)
+        return self.logits(features), state
+
+    def hidden(
+        self,
+        tokens: ArrayLike,
+        *,
+        state: State | None = None,
+        segment_ids: ArrayLike | None = None,
+        remat: Remat = "none",
+    ) -> tuple[jax.Array, State | None]:
+        """The features [batch, time, width] that the head reads, and the new state.
+
+        `remat` trades time for memory under `grad`: each block keeps everything (`none`), its
+        projections' outputs (`matmuls`), or its input alone (`full`).
+        """
+        if state is not None and len(state) != len(self.blocks):
+            raise UserError("the state is another model's; make one with this model's init_state")
+        ids = None if segment_ids is None else jnp.asarray(segment_ids)
+        h = self._embed(jnp.asarray(tokens), ids)
+        run = Block.__call__
+        if remat != "none":
+            run = jax.checkpoint(run, policy=_KEPT_FOR_BACKWARD[remat])
+        states = []
+        for index, block in enumerate(self.blocks):
+            h = constrain(h, "batch", "time", None)
+            h, block_state = run(block, h, None if state is None else state[index], ids)
+            states.append(block_state)
+        return self.final_norm(h), None if state is None else tuple(states)
+
+    def logits(self, features: jax.Array) -> jax.Array:
+        """The tied head: [..., width] to float32 [..., vocab_size]."""
+        dtype = self.config.dtype
+        return jnp.einsum(
+            "...d,vd->...v",
+            features.astype(dtype),
+            self.embedding[...].astype(dtype),
+            precision=precision_for(dtype),
+            preferred_element_type=jnp.float32,
+        )
+
+    def _embed(self, tokens: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
+        if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
+            raise UserError(
+                "tokens must be integers of shape [batch, time], at least one; "
+                f"got {tokens.dtype} of shape {tokens.shape}"
+            )
+        tokens = tokens.astype(jnp.int32)
+        if segment_ids is not None:
+            check_segment_ids(segment_ids, tokens.shape)
+            tokens = jnp.where(segment_ids == 0, 0, tokens)
+        unknown = (tokens < 0) | (tokens >= self.config.vocab_size)
+        if not isinstance(unknown, jax.core.Tracer) and unknown.any():
+            raise unknown_token(int(tokens[unknown][0]), self.config.vocab_size)
+        # Rounded, so that weights already cast for generation give the same outputs.
+        rows = jnp.take(self.embedding[...], tokens, axis=0, mode="clip").astype(self.config.dtype)
+        return jnp.where(unknown[..., None], jnp.nan, rows.astype(jnp.float32))
+
+
+def unknown_token(token: int, vocab_size: int) -> UserError:
+    return UserError(
+        f"token id {token} is outside the model's vocabulary of {vocab_size}; "
+        "use the model's own tokenizer, or raise model.vocab_size"
+    )

@@ -1,0 +1,20 @@
+# The paper's 1.3B model and its 10B-token recipe. For 50B tokens, set train.steps=100000.
+model:
+  vocab_size: 50264
+  width: 1792
+  layers: [
+    conv, taylor, window, conv, conv,
+    conv, taylor, window, conv, conv,
+    conv, taylor, window, conv, conv,
+    conv, taylor, window, conv, conv,
+    conv, taylor, window, conv, conv, conv,
+    conv, taylor, window, conv, conv, conv,
+    conv, taylor, window, conv,
+  ]
+  mixers:
+    taylor: {heads: 16, feature_dim: 16}
+    window: {heads: 16, window: 16}
+  mlp_width: 3584
+  dtype: bfloat16
+data: {tokenizer: gpt2, length: 2048}
+train: {steps: 20_000, batch_size: 256, remat: full, eval_every: 1000, eval_tokens: 16_000_000}

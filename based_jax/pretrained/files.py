@@ -1,0 +1,53 @@
+"""The files of a checkpoint, in a folder or on the hub."""
+
+import os
+from typing import Any
+
+import ml_dtypes  # noqa: F401  Teaches NumPy, and so safetensors, about bfloat16.
+import numpy as np
+import safetensors.numpy
+from etils import epath
+
+from based_jax import hub, storage
+from based_jax.pretrained.torch_archive import read_torch_archive
+from pallas_kernels.errors import UserError
+
+
+class CheckpointFiles:
+    """Finds files by name, downloading only those asked for."""
+
+    def __init__(self, source: str | os.PathLike) -> None:
+        self.source = str(source)
+        self.folder = storage.resolve(source)
+        self.on_hub = not self.folder.exists() and hub.is_hub_id(self.source)
+        if not self.on_hub and not self.folder.is_dir():
+            raise UserError(
+                f"no checkpoint at {source}; give a run's folder, a model's folder or a hub id"
+            )
+
+    def find(self, name: str) -> epath.Path | None:
+        if self.on_hub:
+            return hub.download(self.source, name)
+        return self.folder / name if (self.folder / name).exists() else None
+
+    def config(self) -> dict[str, Any]:
+        path = self.find("config.json")
+        if path is None:
+            raise UserError(f"{self.source} has no run.json or config.json; is it a checkpoint?")
+        return storage.read_json(path)
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        if path := self.find("model.safetensors"):
+            return _read_safetensors(path)
+        if path := self.find("pytorch_model.bin"):
+            return read_torch_archive(path)
+        raise UserError(f"{self.source} has no model.safetensors or pytorch_model.bin; add one")
+
+
+def _read_safetensors(path: epath.Path) -> dict[str, np.ndarray]:
+    try:
+        if storage.is_remote(path):
+            return safetensors.numpy.load(path.read_bytes())
+        return safetensors.numpy.load_file(os.fspath(path))
+    except (safetensors.SafetensorError, TypeError, KeyError) as error:
+        raise UserError(f"{path} is not whole safetensors ({error}); download it again") from None

@@ -1,0 +1,98 @@
+"""Reads the tensors of a `torch.save` archive, without PyTorch and without running its code.
+
+The archive is a zip of a pickle and raw buffers. The pickle may name only the few constructors
+below, each of which stands for plain data here.
+"""
+
+import collections
+import math
+import pickle
+import zipfile
+from typing import IO, Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from etils import epath
+
+from pallas_kernels.errors import UserError
+
+MAX_PICKLE_BYTES = 64 << 20
+STORAGE_TYPES = {
+    "BFloat16Storage": ml_dtypes.bfloat16,
+    "BoolStorage": np.bool_,
+    "ByteStorage": np.uint8,
+    "DoubleStorage": np.float64,
+    "FloatStorage": np.float32,
+    "HalfStorage": np.float16,
+    "IntStorage": np.int32,
+    "LongStorage": np.int64,
+}
+
+
+class _Tensor(NamedTuple):
+    storage: tuple
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class _Unpickler(pickle._Unpickler):
+    """The pure-Python unpickler: the C one allocates whatever a damaged memo index asks for."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and name in STORAGE_TYPES:
+            return name
+        if (module, name) == ("collections", "OrderedDict"):
+            return collections.OrderedDict
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
+            return lambda *args: _Tensor(*args[:4])
+        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+            return lambda tensor, *_: tensor
+        raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
+
+    def persistent_load(self, pid: Any) -> Any:
+        return pid
+
+
+def read_torch_archive(path: epath.Path) -> dict[str, np.ndarray]:
+    try:
+        with path.open("rb") as file:
+            return _read(file, path.stat().length)  # type: ignore[arg-type]
+    except Exception as error:  # A damaged zip or pickle can raise almost anything.
+        raise UserError(
+            f"{path} is not a whole PyTorch archive of plain tensors ({str(error)[:120]}); "
+            "download it again, or convert it to safetensors"
+        ) from None
+
+
+def _read(file: IO[bytes], size: int) -> dict[str, np.ndarray]:
+    archive = zipfile.ZipFile(file)
+    # PyTorch stores its members uncompressed, so none can be larger than the file.
+    if sum(member.file_size for member in archive.infolist()) > size:
+        raise ValueError("its members are larger than the file")
+    (index,) = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+    root = index.removesuffix("data.pkl")
+    if archive.getinfo(index).file_size > MAX_PICKLE_BYTES:
+        raise ValueError("its index is too large")
+    if root + "byteorder" in archive.namelist() and archive.read(root + "byteorder") != b"little":
+        raise ValueError("it is big-endian")
+    buffers: dict[str, np.ndarray] = {}
+    arrays = {}
+    for name, tensor in _Unpickler(archive.open(index)).load().items():
+        if not isinstance(name, str) or not isinstance(tensor, _Tensor):
+            raise ValueError(f"{name} is not a tensor")
+        _, storage_type, key, *_ = tensor.storage
+        if key not in buffers:
+            data = archive.read(f"{root}data/{key}")
+            buffers[key] = np.frombuffer(data, STORAGE_TYPES[storage_type])
+        arrays[name] = _view(buffers[key], tensor)
+    return arrays
+
+
+def _view(buffer: np.ndarray, tensor: _Tensor) -> np.ndarray:
+    if math.prod(tensor.shape) > buffer.size:
+        raise ValueError("a tensor is larger than its storage")
+    strides = [stride * buffer.itemsize for stride in tensor.strides]
+    # This constructor, unlike `as_strided`, checks the bounds.
+    raw = buffer.view(np.uint8)
+    return np.ndarray(tensor.shape, buffer.dtype, raw, tensor.offset * buffer.itemsize, strides)

@@ -1,0 +1,62 @@
+"""Files that appear whole or not at all, on a disk or in object storage."""
+
+import json
+import os
+from typing import Any
+
+from etils import epath
+
+from pallas_kernels.errors import UserError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def is_remote(path: str | os.PathLike) -> bool:
+    return "://" in str(path)
+
+
+def resolve(path: str | os.PathLike) -> epath.Path:
+    """An absolute local path, or a remote one unchanged."""
+    return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+
+
+def write_atomically(path: epath.Path, content: str | bytes) -> None:
+    data = content.encode() if isinstance(content, str) else content
+    if is_remote(path):  # An object appears only once it is complete.
+        path.write_bytes(data)
+        return
+    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    with open(partial, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(partial, path)
+
+
+def read_json(path: epath.Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is damaged ({error}); restore it") from None
+    if not isinstance(fields, dict):
+        raise UserError(f"{path} does not hold a JSON object; restore it")
+    return fields
+
+
+def write_manifest(path: epath.Path, kind: str, version: int, fields: dict[str, Any]) -> None:
+    """Writes the file that says what a stored thing is."""
+    manifest = {"format": kind, "format_version": version, **fields}
+    write_atomically(path, json.dumps(manifest, indent=2) + "\n")
+
+
+def read_manifest(path: epath.Path, kind: str, newest_version: int) -> dict[str, Any]:
+    manifest = read_json(path)
+    version = manifest.get("format_version")
+    if manifest.get("format") != kind or not isinstance(version, int):
+        raise UserError(f"{path} does not describe a {kind}; check the path")
+    if version > newest_version:
+        raise UserError(
+            f"{path} has format version {version}, and this based-jax reads up to "
+            f"{newest_version}; upgrade it"
+        )
+    return manifest

@@ -1,0 +1,115 @@
+"""A run's folder: what it holds, and whether a command may continue it."""
+
+import dataclasses
+import fnmatch
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from based_jax import storage
+from based_jax.config import yaml_text
+from based_jax.config.loading import from_fields, to_fields
+from based_jax.config.schema import Config
+from based_jax.data import tokenizers
+from pallas_kernels.errors import UserError
+
+FORMAT, FORMAT_VERSION = "based-jax run", 1
+MANIFEST = "run.json"
+
+# What may change between sittings. Paths may too: their contents' fingerprints are compared.
+FREE_KEYS = (
+    "mesh.*",
+    "model.mixers.*.implementation",
+    "model.mixers.*.interpret",
+    "data.train",
+    "data.eval",
+    "data.tokenizer",
+    "train.steps",
+    "train.microbatches",
+    "train.remat",
+    "train.*_every",
+    "train.eval_tokens",
+    "train.keep_checkpoints",
+    "train.max_failures",
+)
+
+
+class RunFolder:
+    """run.json, config.yaml, tokenizer.json, checkpoints/ and the metrics."""
+
+    def __init__(self, path: str | os.PathLike) -> None:
+        self.path = storage.resolve(path)
+        self.checkpoints = self.path / "checkpoints"
+
+    def exists(self) -> bool:
+        return (self.path / MANIFEST).exists()
+
+    def has_checkpoint(self) -> bool:
+        return self.checkpoints.exists() and any(
+            path.name.isdigit() for path in self.checkpoints.iterdir()
+        )
+
+    def read_config(self) -> Config:
+        storage.read_manifest(self.path / MANIFEST, FORMAT, FORMAT_VERSION)
+        path = self.path / "config.yaml"
+        if not path.exists():
+            raise UserError(f"the run lacks {path}; restore it")
+        return from_fields(Config, yaml_text.parse_yaml(path.read_bytes(), path))
+
+    def check_continues(self, config: Config, fingerprints: dict[str, str]) -> None:
+        """Raises unless training here would continue the same run, or overwrite nothing."""
+        if not self.exists():
+            names = ("config.yaml", tokenizers.FILE_NAME, "metrics.jsonl", "checkpoints")
+            taken = [name for name in names if (self.path / name).exists()]
+            if taken:
+                raise UserError(f"{self.path} is not a run, but holds {taken[0]}; use a new folder")
+        if not self.has_checkpoint():
+            return
+        before, now = (dict(_flatten(to_fields(c))) for c in (self.read_config(), config))
+        differences = [
+            f"{key} was {before.get(key)} and is now {now.get(key)}"
+            for key in sorted(before.keys() | now.keys())
+            if before.get(key) != now.get(key)
+            and not any(fnmatch.fnmatch(key, pattern) for pattern in FREE_KEYS)
+        ]
+        stored = storage.read_json(self.path / MANIFEST)["fingerprints"]
+        origin = {"tokenizer": before["data.tokenizer"], "data": before["data.train"] or "built in"}
+        differences += [
+            f"its {name} ({origin[name]}) had other contents"
+            for name, fingerprint in fingerprints.items()
+            if stored[name] != fingerprint
+        ]
+        if differences:
+            raise UserError(
+                f"cannot resume {self.path}: {', '.join(differences[:3])}; "
+                "undo the change, or use a new --workdir"
+            )
+
+    def record(
+        self, config: Config, tokenizer: tokenizers.Tokenizer, fingerprints: dict[str, str]
+    ) -> None:
+        manifest = {"fingerprints": fingerprints}
+        storage.write_manifest(self.path / MANIFEST, FORMAT, FORMAT_VERSION, manifest)
+        text = yaml.safe_dump(to_fields(config), sort_keys=False, default_flow_style=None)
+        storage.write_atomically(self.path / "config.yaml", text)
+        storage.write_atomically(self.path / tokenizers.FILE_NAME, tokenizer.to_json())
+
+
+def on_any_device(config: Config) -> Config:
+    """`config` without its choice of kernels, which belongs to the machine that trained it."""
+    portable = {"implementation": "auto", "interpret": False}
+    mixers = {
+        name: dataclasses.replace(m, **portable) if all(hasattr(m, k) for k in portable) else m
+        for name, m in config.model.mixers.items()
+    }
+    return dataclasses.replace(config, model=dataclasses.replace(config.model, mixers=mixers))
+
+
+def _flatten(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

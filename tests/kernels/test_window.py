@@ -1,0 +1,143 @@
+"""Every window back end, held to a float64 statement of the definition."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import init_window_state, window_attention
+from pallas_kernels.window.api import WINDOW
+from tests.kernels.backends import (
+    TOLERANCE,
+    assert_close,
+    in_float64,
+    in_pieces,
+    normal,
+    options,
+    random_segments,
+    visibility,
+    with_gradients,
+)
+
+TYPES = {
+    "reference": ["float32", "bfloat16", "float16"],
+    "xla": ["float32", "bfloat16", "float16"],
+}
+every_type = pytest.mark.parametrize(
+    "name, dtype", [(name, dtype) for name, dtypes in TYPES.items() for dtype in dtypes]
+)
+every_backend = pytest.mark.parametrize(
+    "name, dtype", [(name, dtypes[0]) for name, dtypes in TYPES.items()]
+)
+
+
+def definition(q, k, v, *, window, segment_ids):
+    visible, distance = visibility(segment_ids)
+    visible &= distance < (window or np.inf)
+    k, v = (x.repeat(q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    weights = jnp.exp(jnp.einsum("bihd,bjhd->bijh", q, k) / np.sqrt(q.shape[-1]))
+    weights *= visible[..., None]
+    total = weights.sum(2) + (segment_ids == 0)[..., None]
+    return jnp.einsum("bijh,bjhv->bihv", weights, v) / total[..., None]
+
+
+def check(name, dtype, shape, window, *, kv_heads=None, cuts=None, segment_ids=None):
+    """Compares outputs and gradients. With `cuts`, gradients flow through the carried state."""
+    batch, length, heads, dim = shape
+    kv = (batch, length, kv_heads or heads, dim)
+    *arrays, cotangent = normal(length, shape, kv, kv, shape, dtype=dtype)
+    attend = functools.partial(window_attention, window=window, **options(WINDOW, name))
+
+    def run(*arrays):
+        if cuts is None:
+            out, state = attend(*arrays, segment_ids=segment_ids)
+            assert state is None
+            return out
+        state = init_window_state(batch, kv[2], dim, window=window, max_length=length, dtype=dtype)
+        return in_pieces(attend, arrays, cuts, state, segment_ids)[0]
+
+    got = jax.jit(functools.partial(with_gradients, run))(arrays, cotangent)
+    ids = np.ones((batch, length), int) if segment_ids is None else segment_ids
+    oracle = functools.partial(definition, window=window, segment_ids=ids)
+    assert got[0].dtype == dtype
+    assert_close(got, in_float64(oracle, arrays, cotangent), TOLERANCE[dtype])
+
+
+@every_type
+def test_one_pass(name, dtype):
+    check(name, dtype, (1, 200, 2, 64), 64)
+
+
+@every_type
+def test_state_documents_padding_and_grouped_heads_together(name, dtype):
+    ids = random_segments(0, 2, 150)
+    check(name, dtype, (2, 150, 2, 112), 16, kv_heads=1, cuts=[45, 46], segment_ids=ids)
+
+
+@every_backend
+def test_full_attention_in_one_pass(name, dtype):
+    check(name, dtype, (1, 300, 1, 64), None)
+
+
+@every_backend
+def test_full_attention_in_pieces(name, dtype):
+    ids = random_segments(1, 2, 300)
+    check(name, dtype, (2, 300, 1, 64), None, cuts=[150, 151], segment_ids=ids)
+
+
+@every_backend
+def test_cuts_at_one_and_around_the_window(name, dtype):
+    check(name, dtype, (1, 70, 1, 64), 16, cuts=[1, 16, 33])
+
+
+@pytest.mark.parametrize("window", [1, 2, 129, 256, 257, 385, 1000])
+def test_xla_takes_any_window(window):
+    length = 420 + window % 7
+    cuts = [window % 300 + 2] if window % 2 else None
+    ids = random_segments(window, 2, length) if window < 200 else None
+    check("xla", "float32", (2, length, 4, 5), window, kv_heads=2, cuts=cuts, segment_ids=ids)
+
+
+def test_a_new_document_forgets_the_ring_token_by_token():
+    arrays = normal(0, *[(2, 40, 1, 4)] * 3)
+    ids = random_segments(3, 2, 40)
+    step = jax.jit(functools.partial(window_attention, window=5))
+    got, _ = in_pieces(step, arrays, range(1, 40), init_window_state(2, 1, 4, window=5), ids)
+    assert_close(got, definition(*arrays, window=5, segment_ids=ids), 1e-5)
+
+
+def test_overflow_raises_where_it_can_and_is_nan_under_jit():
+    x = jnp.ones((1, 5, 1, 4))
+    attend = functools.partial(window_attention, window=None)
+    state = init_window_state(1, 1, 4, window=None, max_length=4)
+    with pytest.raises(ValueError, match="raise max_length"):
+        attend(x, x, x, state=state)
+    out, state = jax.jit(attend)(x, x, x, state=state)
+    assert np.isnan(out[0, :, 0, 0]).tolist() == [False] * 4 + [True]
+    assert np.isnan(jax.jit(attend)(*[x[:, :1]] * 3, state=state)[0]).all()
+
+
+@pytest.mark.parametrize("window", [64, None])
+def test_xla_memory_is_linear_in_length(window):
+    def temporaries(length):
+        x = jax.ShapeDtypeStruct((1, length, 2, 16), "float32")
+        gradient = jax.grad(lambda x: window_attention(x, x, x, window=window)[0].sum())
+        return jax.jit(gradient).lower(x).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(20_480) < 12 * temporaries(2_048)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"window": 0}, "positive integer"),
+        ({"k": jnp.ones((1, 3, 3, 4)), "v": jnp.ones((1, 3, 3, 4))}, "dividing heads"),
+        ({"state": init_window_state(1, 2, 4, window=3)}, "window=2"),
+    ],
+)
+def test_bad_arguments_are_named(change, message):
+    x = jnp.ones((1, 3, 2, 4))
+    with pytest.raises(ValueError, match=message):
+        window_attention(**{"q": x, "k": x, "v": x, "window": 2, **change})
