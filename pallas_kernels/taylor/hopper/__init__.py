@@ -16,6 +16,7 @@ into strips, each an independent head with the same queries and keys.
     chunk.py                  causality, documents and decay
     walk.py                   the grid, and the copies to and from the chip
     tiles.py                  registers, shared memory and `wgmma`
+    interpreter.py            the same kernels on a CPU
 """
 
 import functools
@@ -29,6 +30,8 @@ from pallas_kernels.taylor.hopper.backward import Residuals, backward
 from pallas_kernels.taylor.hopper.forward import forward
 from pallas_kernels.taylor.hopper.tiles import DIM
 
+MAX_GRID_SIDE = 65_535
+
 
 def unsupported(q: jax.Array, v: jax.Array) -> str | None:
     """Why these kernels cannot take such arrays, or None if they can."""
@@ -39,6 +42,8 @@ def unsupported(q: jax.Array, v: jax.Array) -> str | None:
         return f"needs queries and keys of width {DIM}"
     if v.shape[-1] % 16:
         return "needs a value width that is a multiple of 16"
+    if max(q.shape[0], q.shape[2]) > MAX_GRID_SIDE:
+        return f"takes at most {MAX_GRID_SIDE} rows and heads"
     return None
 
 

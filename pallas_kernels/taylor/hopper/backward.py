@@ -100,11 +100,11 @@ def _query_gradient(
     cotangents = Weights(inverse, -overlap * inverse)
     d_denominator[...] = cotangents.denominator
 
-    total = sums.read_gradient(q, d_out, chunk.reads(ROWS).times(cotangents))
+    total = sums.read_gradient(q, d_out, chunk.reads().times(cotangents))
     dots, overlaps = tiles.products((q, transposed(k)), (d_out, transposed(v)))
     d_dots = _dots_gradient(chunk, dots, overlaps, cotangents, ROWS)
     dq[...] = tiles.add_product(total, d_dots, k).astype(dq.dtype)
-    return sums.extended(k, v, chunk.writes(COLUMNS), chunk.keeps())
+    return sums.extended(k, v, chunk.writes(), chunk.keeps())
 
 
 def _key_and_value_gradients(
@@ -120,21 +120,21 @@ def _key_and_value_gradients(
     dv: Ref,
 ) -> Sums:
     # Keys are the rows here, so that matrices over pairs can be left operands as they stand.
-    def cotangents() -> Weights:
-        return Weights(*(tiles.load_vector(ref, COLUMNS) for ref in (reciprocal, d_denominator)))
+    def cotangents(axis: int) -> Weights:
+        return Weights(*(tiles.load_vector(ref, axis) for ref in (reciprocal, d_denominator)))
 
-    writes = chunk.writes(ROWS)
+    writes = chunk.writes()
     total = tiles.scaled(sums.read(k)[0], writes.numerator, ROWS)
     (dots,) = tiles.products((k, transposed(q)))
     weights = chunk.decayed(chunk.masked(taylor(dots), COLUMNS), COLUMNS)
-    weights = tiles.scaled(weights, cotangents().numerator, COLUMNS)
+    weights = tiles.scaled(weights, cotangents(COLUMNS).numerator, COLUMNS)
     dv[...] = tiles.add_product(total, weights, d_out).astype(dv.dtype)
 
     total = sums.read_gradient(k, v, writes)
     dots, overlaps = tiles.products((k, transposed(q)), (v, transposed(d_out)))
-    d_dots = _dots_gradient(chunk, dots, overlaps, cotangents(), COLUMNS)
+    d_dots = _dots_gradient(chunk, dots, overlaps, cotangents(COLUMNS), COLUMNS)
     dk[...] = tiles.add_product(total, d_dots, q).astype(dk.dtype)
-    return sums.extended(q, d_out, chunk.reads(COLUMNS).times(cotangents()), chunk.keeps())
+    return sums.extended(q, d_out, chunk.reads().times(cotangents(ROWS)), chunk.keeps())
 
 
 def _dots_gradient(

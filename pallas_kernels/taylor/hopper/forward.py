@@ -7,12 +7,13 @@ denominator[i] = Σⱼ w[i, j]                        +  monomials(q[i]) @ sums.
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from pallas_kernels.taylor.features import Moments, coefficients
 from pallas_kernels.taylor.hopper import tiles
 from pallas_kernels.taylor.hopper.chunk import Chunk
 from pallas_kernels.taylor.hopper.sums import Sums
-from pallas_kernels.taylor.hopper.tiles import COLUMNS, DIM, ROWS, SCALE, Ref, transposed
+from pallas_kernels.taylor.hopper.tiles import DIM, ROWS, SCALE, Ref, transposed
 from pallas_kernels.taylor.hopper.walk import strip_count, token_scalars, walk
 
 
@@ -53,19 +54,21 @@ def _attend_chunk(
     chunk: Chunk, sums: Sums, q: Ref, k: Ref, v: Ref, out: Ref, reciprocal: Ref | None = None
 ) -> Sums:
     numerator, denominator = sums.read(q)
-    reads = chunk.reads(ROWS)
+    reads = chunk.reads()
     numerator = tiles.scaled(numerator, reads.numerator, ROWS)
 
     (dots,) = tiles.products((q, transposed(k)))
     # Rounded before both sums, so that the weights that wgmma sees are the ones normalised.
-    weights = chunk.masked(taylor(dots), ROWS).astype(v.dtype).astype(jnp.float32)
+    # The barrier keeps the conversion in pairs, which is several times faster.
+    weights = lax.optimization_barrier(chunk.masked(taylor(dots), ROWS).astype(v.dtype))
+    weights = weights.astype(jnp.float32)
     inverse = 1 / (denominator * reads.denominator + weights.sum(axis=1))
     numerator = tiles.add_product(numerator, chunk.decayed(weights, ROWS), v)
 
     out[...] = tiles.scaled(numerator, inverse, ROWS).astype(out.dtype)
     if reciprocal is not None:
         reciprocal[...] = inverse
-    return sums.extended(k, v, chunk.writes(COLUMNS), chunk.keeps())
+    return sums.extended(k, v, chunk.writes(), chunk.keeps())
 
 
 def to_sums(moments: Moments | None, strips: int) -> Moments | None:

@@ -10,11 +10,13 @@ one-hot matrix brings them together: the tensor cores do the shuffling, exactly,
 features in registers, laid out as the left operand of the next product.
 """
 
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.taylor import features
@@ -27,12 +29,11 @@ CONSTANT = features.monomial_count(DIM) - 1
 """The index of the feature that is always 1."""
 
 BLOCK = 64
-STARTS = range(0, FEATURES, BLOCK)
-BLOCKS = [pl.ds(start, BLOCK) for start in STARTS]
+BLOCKS = [pl.ds(start, BLOCK) for start in range(0, FEATURES, BLOCK)]
 """Features as the rows of a product, which come 64 at a time."""
-SPANS = [pl.ds(start, min(BLOCK, FEATURES - start)) for start in STARTS]
-"""Features as columns, which need no padding."""
 PADDED_FEATURES = len(BLOCKS) * BLOCK
+
+T = TypeVar("T")
 
 
 def selectors() -> np.ndarray:
@@ -54,6 +55,7 @@ class Sums(NamedTuple):
         numerator: its bfloat16 copy in shared memory, where `wgmma` wants a right operand.
         denominator: float32, in shared memory.
         left, right: the `selectors`, in shared memory.
+        token_weights: two float32 [CHUNK] of shared memory, as scratch.
     """
 
     blocks: list[jax.Array]
@@ -61,22 +63,25 @@ class Sums(NamedTuple):
     denominator: Ref
     left: Ref
     right: Ref
+    token_weights: Weights
 
     def read(self, x: Ref) -> tuple[jax.Array, jax.Array]:
         """monomials(x) @ numerator, and monomials(x) @ denominator."""
-        numerator, partial_denominators = tiles.zeros(self.numerator.shape[1]), []
-        for span in SPANS:
+
+        def add(span: pl.Slice, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            numerator, denominator = so_far
             (right,) = tiles.products((x, transposed(self.right.at[span])))
             monomials = _multiply(_repeated(x, span.size), right, span, COLUMNS)
             totals = tiles.load_vector(self.denominator.at[span], COLUMNS)
-            partial_denominators.append(tiles.scaled(monomials, totals, COLUMNS).sum(axis=1))
-            numerator = tiles.add_product(numerator, monomials, self.numerator.at[span])
-        return numerator, sum(partial_denominators[1:], partial_denominators[0])
+            denominator += tiles.scaled(monomials, totals, COLUMNS).sum(axis=1)
+            return tiles.add_product(numerator, monomials, self.numerator.at[span]), denominator
+
+        return _fold_spans(add, (tiles.zeros(self.numerator.shape[1]), tiles.zero_vector()))
 
     def read_gradient(self, x: Ref, y: Ref, weights: Weights) -> jax.Array:
         """The gradient of `read` for cotangents weights.numerator · y and weights.denominator."""
-        dx = tiles.zeros(DIM)
-        for span in SPANS:
+
+        def add(span: pl.Slice, dx: jax.Array) -> jax.Array:
             right, d_monomials = tiles.products(
                 (x, transposed(self.right.at[span])), (y, transposed(self.numerator.at[span]))
             )
@@ -87,17 +92,27 @@ class Sums(NamedTuple):
             d_left = d_monomials * _with_ones(right, span, COLUMNS)
             for start in range(0, span.size, DIM):
                 dx += d_left[:, start : start + DIM]
-            dx = tiles.add_product(dx, d_monomials * _repeated(x, span.size), self.right.at[span])
-        return dx
+            d_right = d_monomials * _repeated(x, span.size)
+            return tiles.add_product(dx, d_right, self.right.at[span])
+
+        return _fold_spans(add, tiles.zeros(DIM))
 
     def extended(self, x: Ref, y: Ref, weights: Weights, kept: Weights) -> Self:
         """`kept` times the sums, plus the chunk's tokens times `weights`. Ends all reading."""
+        # The weights are worked out as rows, two to a thread, and applied as columns, sixteen.
+        for ref, weight in zip(self.token_weights, weights, strict=True):
+            if weight.ndim:
+                ref[...] = weight
         blocks = []
         for rows, block in zip(BLOCKS, self.blocks, strict=True):
             left, right = tiles.products(
                 (self.left.at[rows], transposed(x)), (self.right.at[rows], transposed(x))
             )
             terms = _multiply(left, right, rows, ROWS)
+            weights = Weights._make(
+                tiles.load_vector(ref, COLUMNS) if weight.ndim else weight
+                for ref, weight in zip(self.token_weights, weights, strict=True)
+            )
             total = tiles.load_vector(self.denominator.at[rows], ROWS) * kept.denominator
             total += tiles.scaled(terms, weights.denominator, COLUMNS).sum(axis=1)
             terms = tiles.scaled(terms, weights.numerator, COLUMNS)
@@ -111,6 +126,14 @@ class Sums(NamedTuple):
             self.numerator[rows] = block.astype(self.numerator.dtype)
 
 
+def _fold_spans(add: Callable[[pl.Slice, T], T], total: T) -> T:
+    """Visits the features as columns, a block at a time and without the padding."""
+    whole, rest = divmod(FEATURES, BLOCK)
+    # A real loop: unrolled, the compiler interleaves the spans and runs out of registers.
+    total = lax.fori_loop(0, whole, lambda i, total: add(pl.ds(i * BLOCK, BLOCK), total), total)
+    return add(pl.ds(whole * BLOCK, rest), total)
+
+
 def _repeated(x: Ref, width: int) -> jax.Array:
     """The left factors of a span: each run of 16 features has x itself."""
     return jnp.concatenate([tiles.load_matrix(x)] * (width // DIM), axis=1)
@@ -118,19 +141,15 @@ def _repeated(x: Ref, width: int) -> jax.Array:
 
 def _with_ones(right: jax.Array, span: pl.Slice, axis: int) -> jax.Array:
     """Gives the linear features, which come first, their right factor of 1."""
-    if span.start >= DIM:
-        return right
-    return right + _indicator(tiles.arange(span.size, axis) < DIM, axis, right.shape[1])
+    return jnp.where((_offsets(span, axis) < DIM) & (span.start == 0), 1.0, right)
 
 
 def _multiply(left: jax.Array, right: jax.Array, span: pl.Slice, axis: int) -> jax.Array:
     """The features `span`, which run along `axis`, from their picked factors."""
-    product = left * _with_ones(right, span, axis)
-    if span.start + span.size <= CONSTANT:
-        return product
-    is_constant = tiles.arange(span.size, axis) == CONSTANT - span.start
-    return product + _indicator(is_constant, axis, right.shape[1])
+    block, offset = divmod(CONSTANT, BLOCK)
+    is_constant = (_offsets(span, axis) == offset) & (span.start == block * BLOCK)
+    return jnp.where(is_constant, 1.0, left * _with_ones(right, span, axis))
 
 
-def _indicator(condition: jax.Array, axis: int, width: int) -> jax.Array:
-    return tiles.spread(jnp.where(condition, 1.0, 0.0), axis, width)
+def _offsets(span: pl.Slice, axis: int) -> jax.Array:
+    return tiles.spread(tiles.arange(span.size, axis), axis, span.size)

@@ -58,6 +58,10 @@ def zeros(width: int) -> jax.Array:
     return plgpu.layout_cast(jnp.zeros((CHUNK, width), jnp.float32), MATRIX)
 
 
+def zero_vector() -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros(CHUNK, jnp.float32), vector_layout(ROWS))
+
+
 def load_matrix(ref: Ref) -> jax.Array:
     return plgpu.layout_cast(ref[...], MATRIX).astype(jnp.float32)
 

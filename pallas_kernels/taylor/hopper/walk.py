@@ -19,7 +19,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.taylor.features import Moments
 from pallas_kernels.taylor.hopper import tiles
-from pallas_kernels.taylor.hopper.chunk import Chunk, number_by_chunk
+from pallas_kernels.taylor.hopper.chunk import Chunk, Weights, place_tokens
+from pallas_kernels.taylor.hopper.interpreter import interpreted
 from pallas_kernels.taylor.hopper.sums import BLOCKS, FEATURES, PADDED_FEATURES, Sums, selectors
 from pallas_kernels.taylor.hopper.tiles import CHUNK, DIM, ROWS, Ref
 
@@ -75,9 +76,9 @@ def walk(
     resize = functools.partial(_resize_time, length=copied_length)
     sources = jax.tree.map(resize, dict(inputs))
     targets = jax.eval_shape(functools.partial(jax.tree.map, resize), dict(outputs))
-    counts = None
+    lengths = None
     if documents is not None:
-        sources["documents"], counts = number_by_chunk(documents)
+        sources["places"], lengths = place_tokens(documents)
 
     buffers = {key: _buffer(key, x, strips) for key, x in (sources | targets).items()}
     strip_width = buffers["v"].shape[-1]
@@ -92,21 +93,25 @@ def walk(
         ),
         "denominator": plgpu.SMEM((PADDED_FEATURES,), jnp.float32),
         "positions": plgpu.SMEM((CHUNK,), jnp.float32),
+        "token_weights": Weights(*[plgpu.SMEM((CHUNK,), jnp.float32)] * 2),
         "selectors": tiles.shared((2, PADDED_FEATURES, DIM), v.dtype, DIM),
         "selectors_arrival": plgpu.Barrier(),
     }
-    results, final = plgpu.kernel(
+    make_kernel = functools.partial(
+        plgpu.kernel,
         functools.partial(_kernel, step, chunks, reverse),
         out_type=(targets, final_type),
         scratch_types=scratch,
         grid=(batch, heads, strips),
         grid_names=GRID,
         kernel_name=name,
+        # Lane semantics takes the layouts as written, where the default searches for them.
         compiler_params=plgpu.CompilerParams(
             approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
         ),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
-    )(sources, sums, counts, log_decay, jnp.asarray(selectors(), v.dtype))
+    )
+    args = sources, sums, lengths, log_decay, jnp.asarray(selectors(), v.dtype)
+    results, final = interpreted(make_kernel, *args) if interpret else make_kernel()(*args)
     results = jax.tree.map(functools.partial(_resize_time, length=length), results)
     return results, None if final is None else _resize_sums(final, FEATURES, width)
 
@@ -117,7 +122,7 @@ def _kernel(
     reverse: bool,
     sources: dict[str, Ref],
     initial: Moments | None,
-    counts: Ref | None,
+    lengths: Ref | None,
     log_decay: Ref | None,
     selectors_source: Ref,
     targets: dict[str, Ref],
@@ -128,11 +133,12 @@ def _kernel(
     numerator: Ref,
     denominator: Ref,
     positions: Ref,
+    token_weights: Weights,
     selectors: Ref,
     selectors_arrival: Ref,
 ) -> None:
     row, head, strip = map(lax.axis_index, GRID)
-    count = None if counts is None else counts[row]
+    length = None if lengths is None else lengths[row]
     rate = None if log_decay is None else log_decay[head] / math.log(2)
 
     def chunk_at(turn: Any) -> Any:
@@ -140,7 +146,7 @@ def _kernel(
 
     def window(key: str, array: Ref, turn: Any) -> Ref:
         tokens, width = pl.ds(chunk_at(turn) * CHUNK, CHUNK), buffers[key].shape[-1]
-        if key == "documents":
+        if key == "places":
             return array.at[row, tokens]
         if key in ("q", "k"):
             return array.at[row, tokens, head]
@@ -156,8 +162,9 @@ def _kernel(
     def take_turn(turn: jax.Array, blocks: list[jax.Array]) -> list[jax.Array]:
         stage = lax.rem(turn, STAGES)
         staged = {key: buffer.at[stage] for key, buffer in buffers.items()}
-        real = CHUNK if count is None else jnp.clip(count - chunk_at(turn) * CHUNK, 0, CHUNK)
-        chunk = Chunk(positions, staged.pop("documents", None), jnp.float32(real), rate)
+        end = (chunk_at(turn) + 1) * CHUNK
+        padding = None if length is None else jnp.clip(end - length, 0, CHUNK)
+        chunk = Chunk(staged.pop("places", positions), padding, rate)
         # This stage's last outputs must have left, and its next inputs arrived.
         plgpu.wait_smem_to_gmem((STAGES - 1) * len(targets), wait_read_only=True)
         plgpu.barrier_wait(arrivals.at[stage])
@@ -180,9 +187,7 @@ def _kernel(
     if initial is None:
         blocks = [tiles.zeros(width) for _ in BLOCKS]
         for rows in BLOCKS:
-            denominator[rows] = plgpu.layout_cast(
-                jnp.zeros(rows.size, jnp.float32), tiles.vector_layout(ROWS)
-            )
+            denominator[rows] = tiles.zero_vector()
     else:
         blocks = [
             plgpu.load(
@@ -194,7 +199,7 @@ def _kernel(
             denominator[rows] = tiles.load_vector(
                 initial.denominator.at[row, head, strip, rows], ROWS
             )
-    sums = Sums(blocks, numerator, denominator, selectors.at[0], selectors.at[1])
+    sums = Sums(blocks, numerator, denominator, selectors.at[0], selectors.at[1], token_weights)
     sums.publish()
     plgpu.commit_smem()
     plgpu.barrier_wait(selectors_arrival)
