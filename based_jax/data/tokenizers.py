@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from etils import epath
@@ -13,6 +13,12 @@ from pallas_kernels.errors import UserError
 
 FILE_NAME = "tokenizer.json"
 END_OF_TEXT_SPELLINGS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_PLAIN_TEXT: Any = {
+    "add_special_tokens": False,
+    "encode_special_tokens": True,
+    "padding": None,
+    "truncation": None,
+}
 
 
 class Tokenizer(Protocol):
@@ -56,12 +62,9 @@ class LibraryTokenizer:
         import tokenizers
 
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+            self._tokenizer = tokenizers.Tokenizer.from_str(definition).compile()
         except Exception as error:  # The library raises the base class.
             raise UserError(f"{source} is not a tokenizer.json: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self._tokenizer.encode_special_tokens = True
         vocabulary = self._tokenizer.get_vocab()
         ends = [vocabulary[word] for word in END_OF_TEXT_SPELLINGS if word in vocabulary]
         if not ends:
@@ -70,10 +73,10 @@ class LibraryTokenizer:
         self._definition = definition
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+        return self._tokenizer.encode(text, **_PLAIN_TEXT).ids
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        encodings = self._tokenizer.encode_batch(texts, **_PLAIN_TEXT)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
     def decode(self, ids: Iterable[int]) -> str:

@@ -1,0 +1,109 @@
+import dataclasses
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import based_jax
+from based_jax.config.presets import preset_model, preset_paths
+from based_jax.model import loss
+from based_jax.model.weights import Blueprint, weights_of
+from pallas_kernels.errors import UserError
+from tests.kernels.backends import assert_close
+from tests.model.small import CONFIG, small_model
+
+TOKENS = np.random.default_rng(0).integers(0, 40, (2, 11))
+PARAMETERS = {"based_360m": 362_620_928, "based_1b": 1_349_453_056}
+
+
+@pytest.mark.parametrize("name", preset_paths())
+def test_every_preset_builds(name):
+    config = based_jax.load_config(name).model
+    assert config == preset_model(name)
+    assert hash(config) == hash(preset_model(name))
+    parameters = Blueprint(config).parameters
+    assert parameters == PARAMETERS[name] if name in PARAMETERS else parameters > 0
+
+
+@pytest.mark.parametrize(
+    "name, taylor, window",
+    [("based_360m", [1, 6, 11, 16, 21], 64), ("based_1b", [1, 6, 11, 16, 21, 27, 33], 16)],
+)
+def test_the_papers_layouts(name, taylor, window):
+    config = preset_model(name)
+    layers = np.array(config.layer_names)
+    assert np.flatnonzero(layers == "taylor").tolist() == taylor
+    assert (np.flatnonzero(layers == "window") - 1).tolist() == taylor
+    assert config.mixers["window"].window == window
+
+
+def test_a_pattern_repeats_to_the_depth():
+    config = dataclasses.replace(CONFIG, layers=("conv", "taylor"), depth=3)
+    assert config.layer_names == ("conv", "taylor", "conv")
+
+
+def test_the_authors_initialisation():
+    config = dataclasses.replace(CONFIG, width=128)
+    weights = jax.jit(lambda: weights_of(based_jax.LanguageModel(config, rngs=nnx.Rngs(0))))()
+    for name, w in weights.items():
+        if name.endswith(("gain", "bias")):
+            assert (w == name.endswith("gain")).all()
+        elif name.endswith("conv.kernel"):
+            assert 0.55 < abs(w).max() < 3**-0.5
+        else:
+            std = 0.02 / 8**0.5 if name.endswith("out.kernel") else 0.02
+            assert np.std(w) == pytest.approx(std, rel=0.1), name
+
+
+def test_bfloat16_computes_over_float32_weights():
+    model = small_model(dataclasses.replace(CONFIG, dtype="bfloat16"))
+    logits, gradient = jax.jit(jax.value_and_grad(lambda m: m(TOKENS)[0].std()))(model)
+    assert {x.dtype.name for x in jax.tree.leaves((logits, gradient))} == {"float32"}
+    exact = jax.jit(lambda m: m(TOKENS)[0].std())(small_model())
+    assert 0 < abs(logits - exact) < 0.02 * exact
+
+
+@pytest.mark.parametrize("token", [-1, 40])
+def test_a_token_outside_the_vocabulary_raises_or_is_nan_unless_it_is_padding(token):
+    tokens = np.array([[1, token]])
+    with pytest.raises(UserError, match=f"token id {token} is outside"):
+        small_model()(tokens)
+    run = jax.jit(lambda model, tokens, ids: model(tokens, segment_ids=ids)[0])
+    assert np.isnan(run(small_model(), tokens, np.array([[1, 1]]))[0, 1]).all()
+    assert np.isfinite(run(small_model(), tokens, np.array([[1, 0]]))).all()
+
+
+def test_the_sliced_loss_is_cross_entropy(monkeypatch):
+    monkeypatch.setattr(loss, "MAX_LOGITS", 250)
+    labels = np.where(TOKENS % 5 == 0, loss.IGNORED, TOKENS)
+    features = np.float32(np.random.default_rng(0).standard_normal((2, 11, 16)))
+
+    def plain(model, features):
+        losses = optax.softmax_cross_entropy_with_integer_labels(model.logits(features), TOKENS)
+        return jnp.sin(losses * (labels >= 0)).sum()
+
+    def sliced(model, features):
+        return jnp.sin(loss.token_losses(model, features, labels)).sum()
+
+    got, want = (
+        jax.jit(jax.value_and_grad(f, (0, 1)))(small_model(), features) for f in (sliced, plain)
+    )
+    assert_close(got, want, 1e-5)
+
+
+def test_running_a_model_imports_no_training_library():
+    program = """
+import sys, based_jax
+from flax import nnx
+config = based_jax.ModelConfig(vocab_size=8, width=32, layers=("conv", "taylor", "window"))
+nnx.eval_shape(lambda: based_jax.LanguageModel(config, rngs=nnx.Rngs(0))([[1, 2]])[0])
+based_jax.generate
+heavy = {"grain", "orbax", "pydantic", "tokenizers", "matplotlib", "torch"} & set(sys.modules)
+sys.exit(", ".join(heavy) or 0)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
