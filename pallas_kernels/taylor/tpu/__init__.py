@@ -8,9 +8,9 @@ The kernels see arrays as [batch, heads, dim, time]. With time on the 128 lanes 
 in HBM, and a monomial is the product of a tile with a rotation of its own rows. XLA folds the
 transposes into the projections on either side.
 
-    scan.py      runs a step function over the chunks of every head, as one kernel
-    chunks.py    which keys count for which queries, and how much: documents, padding and decay
-    tiles.py     products and features of one chunk
+    scan.py      runs a step function over the blocks of every head, as one kernel
+    legs.py      which keys count for which queries, and how much: documents, padding and decay
+    tiles.py     products and features of a block of chunks
     forward.py   the output
     backward.py  the gradients
 """
@@ -23,12 +23,12 @@ import jax.numpy as jnp
 from pallas_kernels.segments import PADDING
 from pallas_kernels.taylor.features import Moments
 from pallas_kernels.taylor.tpu.backward import backward
-from pallas_kernels.taylor.tpu.chunks import Context, make_context
 from pallas_kernels.taylor.tpu.forward import forward
+from pallas_kernels.taylor.tpu.legs import Context, make_context
 from pallas_kernels.taylor.tpu.scan import padded_length
-from pallas_kernels.taylor.tpu.tiles import DIM, LANES, PACKED_ROWS
+from pallas_kernels.taylor.tpu.tiles import CHUNK, DIM, PACKED_ROWS
 
-MAX_VALUE_DIM = LANES - PACKED_ROWS
+MAX_VALUE_DIM = CHUNK - PACKED_ROWS
 """The values and the denominator share one tile of the state."""
 
 

@@ -12,9 +12,9 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.taylor.tpu.chunks import Chunk, Context
-from pallas_kernels.taylor.tpu.forward import advance, taylor, written_values
-from pallas_kernels.taylor.tpu.scan import scan_chunks
+from pallas_kernels.taylor.tpu.legs import Context, Legs, carry_state
+from pallas_kernels.taylor.tpu.forward import taylor, write_keys, written_values
+from pallas_kernels.taylor.tpu.scan import scan_blocks
 from pallas_kernels.taylor.tpu.tiles import SCALE, append_row, matmul, monomials, monomials_vjp
 
 
@@ -33,7 +33,7 @@ def backward(
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
     """Returns the gradients of q, k, v and the incoming state."""
     scan = functools.partial(
-        scan_chunks, context=context, value_dim=v.shape[2], interpret=interpret
+        scan_blocks, context=context, value_dim=v.shape[2], interpret=interpret
     )
     _, (dq_earlier, d_denominator) = scan(
         _query_step,
@@ -54,7 +54,7 @@ def backward(
 
 
 def _query_step(
-    chunk: Chunk,
+    legs: Legs,
     state: jax.Array,
     q: jax.Array,
     k: jax.Array,
@@ -66,15 +66,16 @@ def _query_step(
     q = q.astype(jnp.float32) * SCALE
     # Rounded first, as the products will round it: the two cotangents largely cancel.
     d_numerator = (d_out * normalizer).astype(v.dtype)
-    d_denominator = -(d_numerator.astype(jnp.float32) * out).sum(axis=0, keepdims=True)
+    d_denominator = -(d_numerator.astype(jnp.float32) * out).sum(axis=1, keepdims=True)
 
-    d_earlier = _read_cotangent(chunk, d_numerator, d_denominator)
-    dq = monomials_vjp(q, matmul("fc,ci->fi", state, d_earlier, v.dtype), square_weight=0.5)
-    return advance(chunk, state, k, v), (dq, d_denominator)
+    states, state = write_keys(legs, state, k, v)
+    d_earlier = _read_cotangent(legs, d_numerator, d_denominator)
+    dq = monomials_vjp(q, matmul("fc,ci->fi", states, d_earlier, v.dtype), square_weight=0.5)
+    return state, (dq, d_denominator)
 
 
 def _key_step(
-    chunk: Chunk,
+    legs: Legs,
     d_state: jax.Array,
     q: jax.Array,
     k: jax.Array,
@@ -88,24 +89,25 @@ def _key_step(
     q = q.astype(jnp.float32) * SCALE
     d_numerator = (d_out * normalizer).astype(v.dtype)
 
+    d_earlier = _read_cotangent(legs, d_numerator, d_denominator)
+    added = dot("fi,ci->fc", monomials(q, square_weight=0.5), d_earlier)
+    d_states, d_state = carry_state(legs.carry, d_state, added, reverse=True)
+
     scores = dot("dj,di->ji", k, q)
-    weights = chunk.within.fade(chunk.within.mask(taylor(scores)))
-    d_weights = chunk.within.fade(dot("cj,ci->ji", v, d_numerator)) + d_denominator
-    d_scores = chunk.within.mask(d_weights * (1 + scores))
+    weights = legs.within.fade(legs.within.mask(taylor(scores)))
+    d_weights = legs.within.fade(dot("cj,ci->ji", v, d_numerator)) + d_denominator
+    d_scores = legs.within.mask(d_weights * (1 + scores))
     dq = dot("dj,ji->di", k, d_scores) + dq_earlier
     dk = dot("di,ji->dj", q, d_scores)
     dv = dot("ci,ji->cj", d_numerator, weights)
 
-    dk += monomials_vjp(k, dot("fc,cj->fj", d_state, written_values(chunk, v)))
-    dv += chunk.write.weigh(dot("fc,fj->cj", d_state, monomials(k))[: len(v)])
-
-    d_earlier = _read_cotangent(chunk, d_numerator, d_denominator)
-    added = dot("fi,ci->fc", monomials(q, square_weight=0.5), d_earlier)
-    return chunk.carry.weigh(d_state) + added, (dq * SCALE, dk, dv)
+    dk += monomials_vjp(k, dot("fc,cj->fj", d_states, written_values(legs, v)))
+    dv += legs.write.weigh(dot("fc,fj->cj", d_states[..., : v.shape[1]], monomials(k)))
+    return d_state, (dq * SCALE, dk, dv)
 
 
-def _read_cotangent(chunk: Chunk, d_numerator: jax.Array, d_denominator: jax.Array) -> jax.Array:
+def _read_cotangent(legs: Legs, d_numerator: jax.Array, d_denominator: jax.Array) -> jax.Array:
     """The cotangent of what the queries read from the state."""
     return append_row(
-        chunk.read.weigh(d_numerator), chunk.read.mask(d_denominator), d_numerator.dtype
+        legs.read.weigh(d_numerator), legs.read.mask(d_denominator), d_numerator.dtype
     )

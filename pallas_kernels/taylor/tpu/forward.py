@@ -8,9 +8,9 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.taylor.tpu.chunks import CHUNK, Chunk, Context
-from pallas_kernels.taylor.tpu.scan import scan_chunks
-from pallas_kernels.taylor.tpu.tiles import SCALE, append_row, matmul, monomials
+from pallas_kernels.taylor.tpu.legs import Context, Legs, carry_state
+from pallas_kernels.taylor.tpu.scan import scan_blocks
+from pallas_kernels.taylor.tpu.tiles import CHUNK, SCALE, append_row, matmul, monomials
 
 
 def forward(
@@ -24,7 +24,7 @@ def forward(
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """Returns the output, the reciprocal of its denominator, and the new state."""
     batch, heads, value_dim, length = v.shape
-    state, (out, normalizer) = scan_chunks(
+    state, (out, normalizer) = scan_blocks(
         _step,
         state,
         inputs=(q, k, v),
@@ -38,22 +38,23 @@ def forward(
 
 
 def _step(
-    chunk: Chunk, state: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array
+    legs: Legs, state: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     dot = functools.partial(matmul, dtype=v.dtype)
-    value_dim = len(v)
+    value_dim = v.shape[1]
     q = q.astype(jnp.float32) * SCALE
+    states, state = write_keys(legs, state, k, v)
 
-    weights = chunk.within.mask(taylor(dot("dj,di->ji", k, q)))
-    numerator = dot("cj,ji->ci", v, chunk.within.fade(weights))
-    denominator = weights.sum(axis=0, keepdims=True)
+    weights = legs.within.mask(taylor(dot("dj,di->ji", k, q)))
+    numerator = dot("cj,ji->ci", v, legs.within.fade(weights))
+    denominator = weights.sum(axis=1, keepdims=True)
 
-    earlier = dot("fc,fi->ci", state, monomials(q, square_weight=0.5))
-    numerator += chunk.read.weigh(earlier[:value_dim])
-    denominator += chunk.read.mask(earlier[value_dim : value_dim + 1])
+    earlier = dot("fc,fi->ci", states, monomials(q, square_weight=0.5))
+    numerator += legs.read.weigh(earlier[:, :value_dim])
+    denominator += legs.read.mask(earlier[:, value_dim : value_dim + 1])
 
     normalizer = 1 / denominator
-    return advance(chunk, state, k, v), (numerator * normalizer, normalizer)
+    return state, (numerator * normalizer, normalizer)
 
 
 def taylor(scores: jax.Array) -> jax.Array:
@@ -61,13 +62,15 @@ def taylor(scores: jax.Array) -> jax.Array:
     return 1 + scores * (1 + 0.5 * scores)
 
 
-def written_values(chunk: Chunk, v: jax.Array) -> jax.Array:
-    """[v, 1], as it stands in the state at the end of the chunk."""
-    ones = jnp.ones((1, CHUNK), jnp.float32)
-    return append_row(chunk.write.weigh(v), chunk.write.mask(ones), v.dtype)
+def write_keys(
+    legs: Legs, state: jax.Array, k: jax.Array, v: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the state that each chunk reads, and the state after the block."""
+    added = matmul("fj,cj->fc", monomials(k), written_values(legs, v), v.dtype)
+    return carry_state(legs.carry, state, added)
 
 
-def advance(chunk: Chunk, state: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """The state at the end of the chunk."""
-    added = matmul("fj,cj->fc", monomials(k), written_values(chunk, v), v.dtype)
-    return chunk.carry.weigh(state) + added
+def written_values(legs: Legs, v: jax.Array) -> jax.Array:
+    """[v, 1], as it stands in the state at the end of its chunk."""
+    ones = jnp.ones((1, 1, CHUNK), jnp.float32)
+    return append_row(legs.write.weigh(v), legs.write.mask(ones), v.dtype)

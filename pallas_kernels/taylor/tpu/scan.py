@@ -1,7 +1,8 @@
-"""Runs a step function over the chunks of every head, as one Pallas kernel.
+"""Runs a step function over the blocks of every head, as one Pallas kernel.
 
-The grid is (batch, heads, blocks). A block holds several chunks, unrolled, so that the compiler
-can fill one chunk's waits for the matrix units with another's vector work.
+The grid is (batch, heads, blocks). A block is several chunks, which a step takes all at once.
+A matrix unit works in order, so one chunk's chain of products would leave it waiting; the same
+product in every chunk keeps it full.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,13 +13,14 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.taylor.tpu.chunks import CHUNK, Chunk, Context, make_chunk
-from pallas_kernels.taylor.tpu.tiles import FEATURES, PACKED_ROWS
+from pallas_kernels.taylor.tpu.interpreter import INTERPRETER, without_effects
+from pallas_kernels.taylor.tpu.legs import Context, make_legs
+from pallas_kernels.taylor.tpu.tiles import CHUNK, FEATURES, PACKED_ROWS
 
 MAX_CHUNKS_PER_BLOCK = 8
 
 Step = Callable[..., tuple[jax.Array, tuple[jax.Array, ...]]]
-"""(chunk: Chunk, state, *inputs) -> (state, outputs), on tiles of [rows, CHUNK]."""
+"""(legs, state, *inputs) -> (state, outputs), on arrays of [chunks, rows, CHUNK]."""
 
 
 def block_length(length: int) -> int:
@@ -32,11 +34,11 @@ def padded_length(length: int) -> int:
     return length + -length % block_length(length)
 
 
-def scan_chunks(
+def scan_blocks(
     step: Step,
     state: jax.Array | None,
     inputs: Sequence[jax.Array],
-    outputs: Sequence[Any],
+    outputs: Sequence[jax.Array | jax.ShapeDtypeStruct],
     context: Context,
     *,
     value_dim: int,
@@ -44,10 +46,10 @@ def scan_chunks(
     interpret: bool,
     reverse: bool = False,
 ) -> tuple[jax.Array | None, Sequence[jax.Array]]:
-    """Like `lax.scan` over chunks of time, for every row and head.
+    """Like `lax.scan` over blocks of time, for every row and head.
 
     Args:
-        step: the work on one chunk.
+        step: the work on one block.
         state: [batch, heads, FEATURES, value_dim + PACKED_ROWS], or None to start from zeros and
             return None.
         inputs: arrays of [batch, heads, rows, time], a whole number of blocks long.
@@ -57,70 +59,53 @@ def scan_chunks(
     batch, heads, _, length = inputs[0].shape
     block = block_length(length)
     blocks = length // block
-    columns = value_dim + PACKED_ROWS
-    chunks = [slice(start, start + CHUNK) for start in range(0, block, CHUNK)]
+    state_shape = (FEATURES, value_dim + PACKED_ROWS)
 
-    def kernel(
-        first_ref: Any,
-        input_refs: Any,
-        context_refs: Any,
-        last_ref: Any,
-        output_refs: Any,
-        state_ref: Any,
-    ) -> None:
+    def kernel(*refs: Any) -> None:
+        first_ref, input_refs, context_refs, last_ref, output_refs, state_ref = refs
+
         @pl.when(pl.program_id(2) == 0)
         def _() -> None:
             state_ref[...] = jnp.zeros_like(state_ref) if first_ref is None else first_ref[...]
 
-        state = state_ref[...]
-        log_decay = jax.tree.map(lambda ref: ref[...], context_refs.log_decay)
-        for tokens in reversed(chunks) if reverse else chunks:
-            boundaries, tiles = _load((context_refs.boundaries, input_refs), tokens)
-            chunk = make_chunk(Context(boundaries, log_decay), value_dim, columns)
-            state, results = step(chunk, state, *tiles)
-            for ref, result in zip(output_refs, results, strict=True):
-                ref[:, tokens] = result.astype(ref.dtype)
+        legs = make_legs(jax.tree.map(_load_chunks, context_refs), value_dim)
+        state, results = step(legs, state_ref[...], *map(_load_chunks, input_refs))
+        for ref, result in zip(output_refs, results, strict=True):
+            ref[...] = jnp.concatenate(list(result.astype(ref.dtype)), axis=1)
         state_ref[...] = state
         if last_ref is not None:
             last_ref[...] = state
 
-    def time(t: Any) -> Any:
+    def time(t: jax.Array) -> jax.Array:
         return blocks - 1 - t if reverse else t
 
-    def per_token(x: Any) -> pl.BlockSpec:
+    def per_token(x: jax.Array) -> pl.BlockSpec:
         return pl.BlockSpec((None, None, x.shape[2], block), lambda b, h, t: (b, h, 0, time(t)))
 
-    def per_row(_: Any) -> pl.BlockSpec:
-        return pl.BlockSpec((None, 1, block), lambda b, h, t: (b, 0, time(t)))
-
-    def per_head(_: Any) -> pl.BlockSpec:
-        return pl.BlockSpec((None, 1, CHUNK), lambda b, h, t: (h, 0, 0))
-
-    def per_sequence(_: Any) -> pl.BlockSpec:
-        return pl.BlockSpec((None, None, FEATURES, columns), lambda b, h, t: (b, h, 0, 0))
-
-    each = jax.tree.map
-    state_spec = each(per_sequence, state)
-    context_specs = Context(each(per_row, context.boundaries), each(per_head, context.log_decay))
-    return pl.pallas_call(
+    per_row = pl.BlockSpec((None, 1, block), lambda b, h, t: (b, 0, time(t)))
+    per_head = pl.BlockSpec((None, 1, CHUNK), lambda b, h, t: (h, 0, 0))
+    per_sequence = pl.BlockSpec((None, None, *state_shape), lambda b, h, t: (b, h, 0, 0))
+    state_spec = None if state is None else per_sequence
+    context_specs = Context(
+        jax.tree.map(lambda _: per_row, context.boundaries),
+        jax.tree.map(lambda _: per_head, context.log_decay),
+    )
+    call = pl.pallas_call(
         kernel,
-        out_shape=each(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (state, outputs)),
+        out_shape=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (state, outputs)),
         grid=(batch, heads, blocks),
-        in_specs=(state_spec, each(per_token, inputs), context_specs),
-        out_specs=(state_spec, each(per_token, outputs)),
-        scratch_shapes=[pltpu.VMEM((FEATURES, columns), jnp.float32)],
+        in_specs=(state_spec, jax.tree.map(per_token, inputs), context_specs),
+        out_specs=(state_spec, jax.tree.map(per_token, outputs)),
+        scratch_shapes=[pltpu.VMEM(state_shape, jnp.float32)],
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "parallel", "arbitrary")
         ),
         interpret=INTERPRETER if interpret else False,
         name=name,
-    )(state, inputs, context)
+    )
+    return (without_effects(call) if interpret else call)(state, inputs, context)
 
 
-def _load(refs: Any, tokens: slice) -> Any:
-    return jax.tree.map(lambda ref: ref[:, tokens], refs)
-
-
-INTERPRETER = pltpu.InterpretParams(
-    detect_races=True, uninitialized_memory="nan", num_cores_or_threads=2
-)
+def _load_chunks(ref: Any) -> jax.Array:
+    """Reads [rows, tokens] as [chunks, rows, CHUNK], which only renames registers."""
+    return jnp.stack(jnp.split(ref[...], ref.shape[1] // CHUNK, axis=1))

@@ -13,9 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.segments import PADDING
-from pallas_kernels.taylor.tpu.tiles import LANES
-
-CHUNK = LANES
+from pallas_kernels.taylor.tpu.tiles import CHUNK, PACKED_ROWS
 
 
 class Boundaries(NamedTuple):
@@ -83,14 +81,14 @@ class Leg(NamedTuple):
         return x * self.mask(jnp.float32(1) if self.decay is None else self.decay)
 
 
-class Chunk(NamedTuple):
-    """The legs of one chunk.
+class Legs(NamedTuple):
+    """The legs of a block of chunks. Their arrays broadcast to these shapes.
 
     Attributes:
-        within: [keys, queries].
-        write: [1, keys].
-        carry: [1, the state's columns]; the denominator's column has no decay.
-        read: [1, queries].
+        within: [chunks, keys, queries].
+        write: [chunks, 1, keys].
+        carry: [chunks, 1, the state's columns]; the denominator's column has no decay.
+        read: [chunks, 1, queries].
     """
 
     within: Leg
@@ -99,28 +97,46 @@ class Chunk(NamedTuple):
     read: Leg
 
 
-def make_chunk(context: Context, value_dim: int, columns: int) -> Chunk:
-    """Builds the legs inside a kernel, from a `context` whose arrays are cut to [1, CHUNK]."""
+def make_legs(context: Context, value_dim: int) -> Legs:
+    """Builds the legs inside a kernel, from a `context` cut into [chunks, 1, CHUNK]."""
     boundaries, log_decay = context
-    key, query = (lax.broadcasted_iota(jnp.int32, (CHUNK, CHUNK), axis) for axis in (0, 1))
-    position = lax.broadcasted_iota(jnp.int32, (1, CHUNK), 1)
+    columns = value_dim + PACKED_ROWS
+    key, query = (lax.broadcasted_iota(jnp.int32, (1, CHUNK, CHUNK), axis) for axis in (1, 2))
+    position = lax.broadcasted_iota(jnp.int32, (1, 1, CHUNK), 2)
     visible = key <= query
     if boundaries is None:
-        write_steps, carry_steps = CHUNK - 1 - position, jnp.full((1, CHUNK), CHUNK, jnp.int32)
-        written = carried = reads = None
+        write_steps, carry_steps = CHUNK - 1 - position, jnp.full_like(position, CHUNK)
+        written = carried = reading = None
     else:
         start, write_steps, carry_steps = boundaries
         visible &= key >= start
-        written, carried, reads = write_steps >= 0, carry_steps[:, :columns] >= 0, start < 0
+        written, carried, reading = write_steps >= 0, carry_steps[..., :columns] >= 0, start < 0
 
-    def decay(steps: jax.Array) -> jax.Array | None:
+    def decay(steps: jax.Array, width: int = CHUNK) -> jax.Array | None:
         if log_decay is None:
             return None
-        return jnp.exp(jnp.maximum(steps, 0).astype(jnp.float32) * log_decay[:, : steps.shape[1]])
+        return jnp.exp(jnp.maximum(steps, 0).astype(jnp.float32) * log_decay)[..., :width]
 
-    return Chunk(
+    return Legs(
         within=Leg(visible, decay(query - key)),
         write=Leg(written, decay(write_steps)),
-        carry=Leg(carried, decay(jnp.where(position < value_dim, carry_steps, 0)[:, :columns])),
-        read=Leg(reads, decay(position + 1)),
+        carry=Leg(carried, decay(jnp.where(position < value_dim, carry_steps, 0), columns)),
+        read=Leg(reading, decay(position + 1)),
     )
+
+
+def carry_state(
+    carry: Leg, state: jax.Array, added: jax.Array, *, reverse: bool = False
+) -> tuple[jax.Array, jax.Array]:
+    """Takes `state` through a block's chunks, each of which fades it and adds to it.
+
+    Returns the state that enters each chunk, and the one that leaves the block.
+    """
+    order = range(len(added))
+    entering = {}
+    for n in reversed(order) if reverse else order:
+        entering[n] = state
+        # A leg that is the same in every chunk is held once.
+        leg = Leg(*(None if x is None else x[n % len(x)] for x in carry))
+        state = leg.weigh(state) + added[n]
+    return jnp.stack([entering[n] for n in order]), state
