@@ -59,7 +59,7 @@ def _attend_chunk(
 
     (dots,) = tiles.products((q, transposed(k)))
     # Rounded before both sums, so that the weights that wgmma sees are the ones normalised.
-    # The barrier keeps the conversion in pairs, which is several times faster.
+    # The barrier stops the compiler from converting them one at a time instead of in pairs.
     weights = lax.optimization_barrier(chunk.masked(taylor(dots), ROWS).astype(v.dtype))
     weights = weights.astype(jnp.float32)
     inverse = 1 / (denominator * reads.denominator + weights.sum(axis=1))

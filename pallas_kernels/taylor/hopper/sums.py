@@ -11,13 +11,14 @@ features in registers, laid out as the left operand of the next product.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.taylor import features
 from pallas_kernels.taylor.hopper import tiles
@@ -34,13 +35,15 @@ BLOCKS = [pl.ds(start, BLOCK) for start in range(0, FEATURES, BLOCK)]
 PADDED_FEATURES = len(BLOCKS) * BLOCK
 
 T = TypeVar("T")
+Span = Any
+"""A `pl.ds` of features within one block. Its size is static; its start may not be."""
 
 
 def selectors() -> np.ndarray:
     """[2, PADDED_FEATURES, DIM]: picks each feature's left and right factor out of x.
 
     The left one carries the coefficients, which as powers of two are exact in bfloat16. A factor
-    of 1 is picked as 0, and mended by `_with_ones`.
+    of 1 is picked as 0, and mended in `_multiply`.
     """
     left, right = np.eye(DIM + 2, DIM)[np.stack(features.factors(DIM))]
     both = np.stack([left * features.coefficients(DIM)[:, None], right])
@@ -63,12 +66,32 @@ class Sums(NamedTuple):
     denominator: Ref
     left: Ref
     right: Ref
-    token_weights: Weights
+    token_weights: list[Ref]
+
+    def cleared(self) -> Self:
+        for rows in BLOCKS:
+            self.denominator[rows] = tiles.zero_vector()
+        return self._replace(blocks=[tiles.zeros(self.numerator.shape[1]) for _ in BLOCKS])
+
+    def loaded(self, source: Any) -> Self:
+        """Starts from `source`, a numerator and a denominator in device memory."""
+        for rows in BLOCKS:
+            self.denominator[rows] = tiles.load_vector(source.denominator.at[rows], ROWS)
+        blocks = [
+            plgpu.load(source.numerator.at[rows], layout=tiles.MATRIX, optimized=False)
+            for rows in BLOCKS
+        ]
+        return self._replace(blocks=blocks)
+
+    def store(self, target: Any) -> None:
+        for rows, block in zip(BLOCKS, self.blocks, strict=True):
+            target.numerator[rows] = block
+            target.denominator[rows] = tiles.load_vector(self.denominator.at[rows], ROWS)
 
     def read(self, x: Ref) -> tuple[jax.Array, jax.Array]:
         """monomials(x) @ numerator, and monomials(x) @ denominator."""
 
-        def add(span: pl.Slice, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        def add(span: Span, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             numerator, denominator = so_far
             (right,) = tiles.products((x, transposed(self.right.at[span])))
             monomials = _multiply(_repeated(x, span.size), right, span, COLUMNS)
@@ -81,7 +104,7 @@ class Sums(NamedTuple):
     def read_gradient(self, x: Ref, y: Ref, weights: Weights) -> jax.Array:
         """The gradient of `read` for cotangents weights.numerator · y and weights.denominator."""
 
-        def add(span: pl.Slice, dx: jax.Array) -> jax.Array:
+        def add(span: Span, dx: jax.Array) -> jax.Array:
             right, d_monomials = tiles.products(
                 (x, transposed(self.right.at[span])), (y, transposed(self.numerator.at[span]))
             )
@@ -98,8 +121,8 @@ class Sums(NamedTuple):
         return _fold_spans(add, tiles.zeros(DIM))
 
     def extended(self, x: Ref, y: Ref, weights: Weights, kept: Weights) -> Self:
-        """`kept` times the sums, plus the chunk's tokens times `weights`. Ends all reading."""
-        # The weights are worked out as rows, two to a thread, and applied as columns, sixteen.
+        """`kept` times the sums, plus the chunk's tokens times `weights`."""
+        # Tokens are the columns here. The weights, worked out as rows, turn in shared memory.
         for ref, weight in zip(self.token_weights, weights, strict=True):
             if weight.ndim:
                 ref[...] = weight
@@ -109,13 +132,13 @@ class Sums(NamedTuple):
                 (self.left.at[rows], transposed(x)), (self.right.at[rows], transposed(x))
             )
             terms = _multiply(left, right, rows, ROWS)
-            weights = Weights._make(
+            columns = Weights._make(
                 tiles.load_vector(ref, COLUMNS) if weight.ndim else weight
                 for ref, weight in zip(self.token_weights, weights, strict=True)
             )
             total = tiles.load_vector(self.denominator.at[rows], ROWS) * kept.denominator
-            total += tiles.scaled(terms, weights.denominator, COLUMNS).sum(axis=1)
-            terms = tiles.scaled(terms, weights.numerator, COLUMNS)
+            total += tiles.scaled(terms, columns.denominator, COLUMNS).sum(axis=1)
+            terms = tiles.scaled(terms, columns.numerator, COLUMNS)
             blocks.append(tiles.add_product(block * kept.numerator, terms, y))
             self.denominator[rows] = total
         return self._replace(blocks=blocks)
@@ -126,7 +149,7 @@ class Sums(NamedTuple):
             self.numerator[rows] = block.astype(self.numerator.dtype)
 
 
-def _fold_spans(add: Callable[[pl.Slice, T], T], total: T) -> T:
+def _fold_spans(add: Callable[[Span, T], T], total: T) -> T:
     """Visits the features as columns, a block at a time and without the padding."""
     whole, rest = divmod(FEATURES, BLOCK)
     # A real loop: unrolled, the compiler interleaves the spans and runs out of registers.
@@ -139,17 +162,17 @@ def _repeated(x: Ref, width: int) -> jax.Array:
     return jnp.concatenate([tiles.load_matrix(x)] * (width // DIM), axis=1)
 
 
-def _with_ones(right: jax.Array, span: pl.Slice, axis: int) -> jax.Array:
+def _with_ones(right: jax.Array, span: Span, axis: int) -> jax.Array:
     """Gives the linear features, which come first, their right factor of 1."""
     return jnp.where((_offsets(span, axis) < DIM) & (span.start == 0), 1.0, right)
 
 
-def _multiply(left: jax.Array, right: jax.Array, span: pl.Slice, axis: int) -> jax.Array:
+def _multiply(left: jax.Array, right: jax.Array, span: Span, axis: int) -> jax.Array:
     """The features `span`, which run along `axis`, from their picked factors."""
     block, offset = divmod(CONSTANT, BLOCK)
     is_constant = (_offsets(span, axis) == offset) & (span.start == block * BLOCK)
     return jnp.where(is_constant, 1.0, left * _with_ones(right, span, axis))
 
 
-def _offsets(span: pl.Slice, axis: int) -> jax.Array:
+def _offsets(span: Span, axis: int) -> jax.Array:
     return tiles.spread(tiles.arange(span.size, axis), axis, span.size)

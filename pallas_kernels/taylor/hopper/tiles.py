@@ -27,8 +27,9 @@ Ref = Any
 
 def shared(shape: tuple[int, ...], dtype: Any, run: int) -> Any:
     """Shared memory for matrices, swizzled in runs of `run` columns as `wgmma` expects."""
-    swizzle = plgpu.SwizzleTransform(run * jnp.dtype(dtype).itemsize)
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, run)), swizzle))
+    tiling = plgpu.TilingTransform((8, run))  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(run * jnp.dtype(dtype).itemsize)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
 
 def transposed(ref: Ref) -> Ref:

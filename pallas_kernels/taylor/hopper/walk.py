@@ -19,19 +19,19 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.taylor.features import Moments
 from pallas_kernels.taylor.hopper import tiles
-from pallas_kernels.taylor.hopper.chunk import Chunk, Weights, place_tokens
+from pallas_kernels.taylor.hopper.chunk import Chunk, place_tokens
 from pallas_kernels.taylor.hopper.interpreter import interpreted
-from pallas_kernels.taylor.hopper.sums import BLOCKS, FEATURES, PADDED_FEATURES, Sums, selectors
+from pallas_kernels.taylor.hopper.sums import FEATURES, PADDED_FEATURES, Sums, selectors
 from pallas_kernels.taylor.hopper.tiles import CHUNK, DIM, ROWS, Ref
 
-MAX_STRIP_WIDTH = 64
+STRIP_WIDTH = 64
 STAGES = 2
 """Buffers per array: one in use, one in flight."""
 GRID = ("row", "head", "strip")
 
 
 def strip_count(v: jax.Array) -> int:
-    return pl.cdiv(v.shape[-1], MAX_STRIP_WIDTH)
+    return pl.cdiv(v.shape[-1], STRIP_WIDTH)
 
 
 def token_scalars(v: jax.Array) -> jax.ShapeDtypeStruct:
@@ -80,7 +80,7 @@ def walk(
     if documents is not None:
         sources["places"], lengths = place_tokens(documents)
 
-    buffers = {key: _buffer(key, x, strips) for key, x in (sources | targets).items()}
+    buffers = {key: _buffer(key, x) for key, x in (sources | targets).items()}
     strip_width = buffers["v"].shape[-1]
     if sums is not None:
         sums = _resize_sums(sums, PADDED_FEATURES, strips * strip_width)
@@ -93,7 +93,7 @@ def walk(
         ),
         "denominator": plgpu.SMEM((PADDED_FEATURES,), jnp.float32),
         "positions": plgpu.SMEM((CHUNK,), jnp.float32),
-        "token_weights": Weights(*[plgpu.SMEM((CHUNK,), jnp.float32)] * 2),
+        "token_weights": [plgpu.SMEM((CHUNK,), jnp.float32)] * 2,
         "selectors": tiles.shared((2, PADDED_FEATURES, DIM), v.dtype, DIM),
         "selectors_arrival": plgpu.Barrier(),
     }
@@ -133,7 +133,7 @@ def _kernel(
     numerator: Ref,
     denominator: Ref,
     positions: Ref,
-    token_weights: Weights,
+    token_weights: list[Ref],
     selectors: Ref,
     selectors_arrival: Ref,
 ) -> None:
@@ -153,6 +153,12 @@ def _kernel(
         if array.ndim == 4:
             return array.at[row, tokens, head, pl.ds(strip * width, width)]
         return array.at[row, head, strip, chunk_at(turn)]
+
+    def own_strip(refs: Any) -> Moments:
+        columns = pl.ds(strip * numerator.shape[1], numerator.shape[1])
+        return Moments(
+            refs.numerator.at[row, head, :, columns], refs.denominator.at[row, head, strip]
+        )
 
     def fetch(turn: Any, stage: Any) -> None:
         for key, source in sources.items():
@@ -182,46 +188,26 @@ def _kernel(
     plgpu.copy_gmem_to_smem(selectors_source, selectors, selectors_arrival)
     pl.loop(0, min(STAGES, chunks))(lambda turn: fetch(turn, turn))
     positions[...] = tiles.arange(CHUNK, ROWS).astype(jnp.float32)
-    width = numerator.shape[1]
-    columns = pl.ds(strip * width, width)
-    if initial is None:
-        blocks = [tiles.zeros(width) for _ in BLOCKS]
-        for rows in BLOCKS:
-            denominator[rows] = tiles.zero_vector()
-    else:
-        blocks = [
-            plgpu.load(
-                initial.numerator.at[row, head, rows, columns], layout=tiles.MATRIX, optimized=False
-            )
-            for rows in BLOCKS
-        ]
-        for rows in BLOCKS:
-            denominator[rows] = tiles.load_vector(
-                initial.denominator.at[row, head, strip, rows], ROWS
-            )
-    sums = Sums(blocks, numerator, denominator, selectors.at[0], selectors.at[1], token_weights)
+    sums = Sums([], numerator, denominator, selectors.at[0], selectors.at[1], token_weights)
+    sums = sums.cleared() if initial is None else sums.loaded(own_strip(initial))
     sums.publish()
     plgpu.commit_smem()
     plgpu.barrier_wait(selectors_arrival)
 
-    blocks = lax.fori_loop(0, chunks, take_turn, blocks)
+    blocks = lax.fori_loop(0, chunks, take_turn, sums.blocks)
 
     if final is not None:
-        for rows, block in zip(BLOCKS, blocks, strict=True):
-            final.numerator[row, head, rows, columns] = block
-            final.denominator[row, head, strip, rows] = tiles.load_vector(
-                denominator.at[rows], ROWS
-            )
+        sums._replace(blocks=blocks).store(own_strip(final))
     plgpu.wait_smem_to_gmem(0)
 
 
-def _buffer(key: str, array: Any, strips: int) -> Any:
+def _buffer(key: str, array: Any) -> Any:
     """Shared memory for `STAGES` chunks of one strip of `array`."""
     if array.ndim != 4:
         return plgpu.SMEM((STAGES, CHUNK), array.dtype)
     whole = array.shape[-1]
-    width = whole if key in ("q", "k") else pl.cdiv(whole, strips * 16) * 16
-    # A run must divide the inner size of every product, and the last span has 32 features.
+    width = DIM if key in ("q", "k", "dq", "dk") else min(whole, STRIP_WIDTH)
+    # A run must divide the inner size of every product; the last span has only 32 features.
     return tiles.shared((STAGES, CHUNK, width), array.dtype, math.gcd(whole, width, 32))
 
 
