@@ -18,6 +18,7 @@ from pallas_kernels.taylor.tpu.legs import Context, make_legs
 from pallas_kernels.taylor.tpu.tiles import CHUNK, FEATURES, PACKED_ROWS
 
 MAX_CHUNKS_PER_BLOCK = 8
+GRID_SEMANTICS: Any = ("parallel", "parallel", "arbitrary")
 
 Step = Callable[..., tuple[jax.Array, tuple[jax.Array, ...]]]
 """(legs, state, *inputs) -> (state, outputs), on arrays of [chunks, rows, CHUNK]."""
@@ -97,9 +98,7 @@ def scan_blocks(
         in_specs=(state_spec, jax.tree.map(per_token, inputs), context_specs),
         out_specs=(state_spec, jax.tree.map(per_token, outputs)),
         scratch_shapes=[pltpu.VMEM(state_shape, jnp.float32)],
-        compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("parallel", "parallel", "arbitrary")
-        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=GRID_SEMANTICS),
         interpret=INTERPRETER if interpret else False,
         name=name,
     )

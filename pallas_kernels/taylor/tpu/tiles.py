@@ -23,9 +23,11 @@ def matmul(subscripts: str, a: jax.Array, b: jax.Array, dtype: jnp.dtype) -> jax
     """An einsum of two matrices in every chunk, which multiplies in `dtype` and sums in float32."""
     left, right = subscripts.partition("->")[0].split(",")
     (summed,) = set(left) & set(right)
-    axes = ((1 + left.index(summed),), (1 + right.index(summed),)), ((0,), (0,))
+    axes = ((left.index(summed),), (right.index(summed),)), ((), ())
     precision = lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT
-    return lax.dot_general(a.astype(dtype), b.astype(dtype), axes, precision, jnp.float32)
+    # Chunk by chunk: Mosaic packs the bfloat16 operands of a batched product twice.
+    pairs = ((x.astype(dtype), y.astype(dtype)) for x, y in zip(a, b, strict=True))
+    return jnp.stack([lax.dot_general(x, y, axes, precision, jnp.float32) for x, y in pairs])
 
 
 def append_row(x: jax.Array, row: jax.Array, dtype: jnp.dtype) -> jax.Array:
