@@ -5,8 +5,8 @@ straight from the scores s. Earlier chunks are reached through the state, Σ mon
 which stays in VMEM in float32; its extra column is the denominator.
 
 The kernels see arrays as [batch, heads, dim, time]. With time on the 128 lanes nothing is padded
-in HBM, and a monomial is the product of a tile with a rotation of its own rows. XLA folds the
-transposes into the projections on either side.
+in HBM, and a monomial is the product of a tile with a rotation of its own rows. XLA is free to
+fold the transposes into the projections on either side.
 
     scan.py      runs a step function over the blocks of every head, as one kernel
     legs.py      which keys count for which queries, and how much: documents, padding and decay
