@@ -81,11 +81,12 @@ def _convert(files: CheckpointFiles) -> tuple[ModelConfig, dict[str, np.ndarray]
 
 def _load_run(files: CheckpointFiles, dtype: ComputeType | None, mesh: Mesh) -> Stored:
     from based_jax.training.checkpoints import Checkpoints
-    from based_jax.training.run_folder import RunFolder, on_any_device
+    from based_jax.training.run_folder import RunFolder
 
     run = RunFolder(files.folder)
-    config = on_any_device(run.read_config())
-    blueprint = _blueprint(config.model, dtype)
+    config = run.read_config()
+    # The choice of kernels belongs to the machine that trained it.
+    blueprint = _blueprint(config.model.with_kernels("auto"), dtype)
     abstract = {
         name: jax.ShapeDtypeStruct(blueprint.shapes[name].shape, np.float32, sharding=sharding)
         for name, sharding in blueprint.shardings(mesh).items()

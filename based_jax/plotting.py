@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 import matplotlib
+from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from based_jax import storage
@@ -19,11 +20,19 @@ STYLE: Any = {
 }
 
 
-def new_figure(panels: int = 1) -> tuple[Figure, list[Any]]:
-    """A row of panels, on no screen."""
+def new_figure(panels: int = 1, columns: int = 3) -> tuple[Figure, list[Any]]:
+    """A grid of panels, on no screen."""
     matplotlib.rcParams.update(STYLE)
-    figure = Figure(figsize=(1 + 5 * panels, 4), layout="constrained")
-    return figure, list(figure.subplots(1, panels, squeeze=False)[0])
+    rows, columns = -(-panels // columns), min(panels, columns)
+    figure = Figure(figsize=(1 + 5 * columns, 4 * rows), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(panels)]
+
+
+def plain_log_labels(axis: Any) -> None:
+    """Labels a logarithmic axis with ordinary numbers, since `STYLE` turns formulas off."""
+    axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+    axis.set_major_formatter(ticker.StrMethodFormatter("{x:,g}"))
+    axis.set_minor_formatter(ticker.NullFormatter())
 
 
 def save_figure(figure: Figure, path: str | os.PathLike) -> None:

@@ -1,11 +1,13 @@
 """Which back end runs an operation. A named one runs or raises; only `auto` falls back."""
 
 import concurrent.futures
+import contextlib
+import contextvars
 import dataclasses
 import importlib
 import re
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -52,6 +54,20 @@ def target_chip() -> Chip:
     return Chip(platform, device.device_kind, present)
 
 
+_recorded: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("chosen", default=None)
+
+
+@contextlib.contextmanager
+def record_choices() -> Iterator[set[str]]:
+    """Collects the names of the back ends that are chosen while a function is traced."""
+    names: set[str] = set()
+    token = _recorded.set(names)
+    try:
+        yield names
+    finally:
+        _recorded.reset(token)
+
+
 @dataclasses.dataclass(frozen=True)
 class Operation:
     """An operation's back ends, each a module of `package` with `unsupported` and `attend`.
@@ -68,6 +84,11 @@ class Operation:
     def load(self, name: str) -> ModuleType:
         return importlib.import_module(f"{self.package}.{name}")
 
+    def run_with(self, choice: Choice) -> ModuleType:
+        if (names := _recorded.get()) is not None:
+            names.add(choice.implementation)
+        return self.load(choice.implementation)
+
     def obstacle(self, name: str, *args: Any) -> str | None:
         """Why the back end cannot take these arguments, if it cannot."""
         if name in self.fused and jax.__version_info__ < OLDEST_JAX_FOR_FUSED:
@@ -76,6 +97,12 @@ class Operation:
             return self.load(name).unsupported(*args)
         except ImportError as error:
             return f"it cannot be imported ({error})"
+
+    def runnable(self, *args: Any) -> list[str]:
+        """XLA, and the fused back ends that take these arguments on this chip."""
+        family = target_chip().family
+        fused = (name for name, families in self.fused.items() if family in families)
+        return [*(name for name in fused if self.obstacle(name, *args) is None), "xla"]
 
     def choose(
         self,

@@ -121,6 +121,10 @@ class Attention(Mixer, kind="attention", config=AttentionConfig):
         y, state = per_shard(kernel, (q, k, v), state, segment_ids)
         return self.out(merge_heads(y)), state
 
+    def mixing_flops(self, length: int) -> float:
+        keys = min(self.window or length, (length + 1) / 2)
+        return 4 * keys * self.config.heads * self.head_dim
+
     def paper_state_entries(self, length: int) -> int:
         return 2 * min(length, self.window or length) * self.kv_heads * self.head_dim
 

@@ -55,6 +55,10 @@ class Mixer(nnx.Module):
         """
         raise NotImplementedError
 
+    def mixing_flops(self, length: int) -> float:
+        """Forward FLOPs per token, beyond those of its weight matrices."""
+        return 0
+
     def paper_state_entries(self, length: int) -> int | None:
         """The paper's count of state entries for one sequence, if it gives one."""
         return None

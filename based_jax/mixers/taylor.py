@@ -89,6 +89,10 @@ class TaylorAttention(Mixer, kind="taylor", config=TaylorConfig):
             y *= self.gate(x)[..., None]
         return self.out(merge_heads(y)), state
 
+    def mixing_flops(self, length: int) -> float:
+        # The recurrence: one write to the state and one read.
+        return 4 * self.paper_state_entries(length)
+
     def paper_state_entries(self, length: int) -> int:
         return self.config.heads * monomial_count(self.config.feature_dim) * (self.value_dim + 1)
 

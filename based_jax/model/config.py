@@ -53,6 +53,15 @@ class ModelConfig:
         for mixer in self.mixers.values():
             mixer_for(mixer)
 
+    def with_kernels(self, implementation: str) -> "ModelConfig":
+        """The same model, with every mixer that has a choice of back end set to this one."""
+        choice = {"implementation": implementation, "interpret": False}
+        mixers = {
+            name: dataclasses.replace(m, **choice) if all(hasattr(m, k) for k in choice) else m
+            for name, m in self.mixers.items()
+        }
+        return dataclasses.replace(self, mixers=mixers)
+
     @property
     def layer_names(self) -> tuple[str, ...]:
         """The mixer's name at every layer."""

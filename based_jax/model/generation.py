@@ -85,7 +85,7 @@ def prefill(model: LanguageModel, rows: Sequence[np.ndarray], room: int) -> tupl
     state = _init_state(model, len(rows), length + room)
     for start in range(0, length, PREFILL_PIECE):
         piece = np.s_[:, start : start + PREFILL_PIECE]
-        logits, state = _prefill_piece(model, state, tokens[piece], segment_ids[piece])
+        logits, state = prefill_piece(model, state, tokens[piece], segment_ids[piece])
     return logits, state
 
 
@@ -128,7 +128,7 @@ def _init_state(model: LanguageModel, batch_size: int, max_length: int) -> State
 
 
 @functools.partial(jax.jit, donate_argnames="state")
-def _prefill_piece(
+def prefill_piece(
     model: LanguageModel, state: State, tokens: jax.Array, segment_ids: jax.Array
 ) -> tuple[jax.Array, State | None]:
     features, new_state = model.hidden(tokens, state=state, segment_ids=segment_ids)

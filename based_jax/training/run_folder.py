@@ -1,6 +1,5 @@
 """A run's folder: what it holds, and whether a command may continue it."""
 
-import dataclasses
 import fnmatch
 import os
 from collections.abc import Iterator
@@ -95,16 +94,6 @@ class RunFolder:
         text = yaml.safe_dump(to_fields(config), sort_keys=False, default_flow_style=None)
         storage.write_atomically(self.path / "config.yaml", text)
         storage.write_atomically(self.path / tokenizers.FILE_NAME, tokenizer.to_json())
-
-
-def on_any_device(config: Config) -> Config:
-    """`config` without its choice of kernels, which belongs to the machine that trained it."""
-    portable = {"implementation": "auto", "interpret": False}
-    mixers = {
-        name: dataclasses.replace(m, **portable) if all(hasattr(m, k) for k in portable) else m
-        for name, m in config.model.mixers.items()
-    }
-    return dataclasses.replace(config, model=dataclasses.replace(config.model, mixers=mixers))
 
 
 def _flatten(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,5 @@
 """One update of the weights."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -41,9 +40,7 @@ class Trainer:
         weights: Any = self.blueprint.shardings(mesh)
         whole: Any = NamedSharding(mesh, PartitionSpec())
         self.shardings = TrainState(weights, optax.ScaleByAdamState(whole, weights, weights), whole)
-        self.step: Callable[[TrainState, Batch, float], tuple[TrainState, dict]] = jax.jit(
-            self._step, out_shardings=(self.shardings, whole), donate_argnums=0
-        )
+        self.step = jax.jit(self._step, out_shardings=(self.shardings, whole), donate_argnums=0)
 
     def initial_state(self, weights: Weights | None = None) -> TrainState:
         """Drawn straight into its shards, unless `weights` are given."""

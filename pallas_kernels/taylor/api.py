@@ -61,7 +61,7 @@ def taylor_attention(
     """
     _check(q, k, v, state, segment_ids)
     choice = choose_taylor(q, v, implementation=implementation, interpret=interpret)
-    attend = TAYLOR.load(choice.implementation).attend
+    attend = TAYLOR.run_with(choice).attend
     moments, segment = state or (None, None)
     log_decay = _checked_decay(numerator_log_decay, heads=q.shape[2])
     if segment_ids is None:

@@ -9,7 +9,6 @@ Chunks are [batch, heads, dim, time]. With time last, a feature is the product o
 rows, which vectorises.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -21,9 +20,10 @@ from pallas_kernels.precision import einsum_for
 from pallas_kernels.segments import PADDING
 from pallas_kernels.taylor.features import Moments, coefficients, factors, feature_count, monomials
 
-CHUNK = 128
+CHUNK = 64
 # With no state to return, one chunk this long costs less than two and their features.
 LONE_CHUNK = 256
+TILES = [{"chunk": size} for size in (32, 64, 128, 256)]
 
 
 def unsupported(q: jax.Array, v: jax.Array) -> str | None:
@@ -47,7 +47,7 @@ def attend(
     if documents is None:
         documents = jnp.zeros((1, length), jnp.int32)
     if moments is not None and length == 1:
-        return _decode(q, k, v, moments, documents, log_decay)
+        return decode(q, k, v, moments, documents, log_decay)
 
     if moments is not None:
         memory = jnp.concatenate([moments.numerator.mT, moments.denominator[:, :, None]], axis=2)
@@ -58,35 +58,44 @@ def attend(
     count = -(-length // chunk)
     chunk = -(-length // count)
 
-    def split(x: jax.Array, fill: int = 0) -> jax.Array:
+    def pad(x: jax.Array, fill: int = 0) -> jax.Array:
         widths = [(0, 0), (0, count * chunk - length)] + [(0, 0)] * (x.ndim - 2)
-        x = jnp.pad(x, widths, constant_values=fill).reshape(len(x), count, chunk, *x.shape[2:])
-        return jnp.moveaxis(x, (1, 2), (0, -1))
+        return jnp.pad(x, widths, constant_values=fill)
 
-    documents = split(documents, PADDING)
+    documents = pad(documents, PADDING).reshape(-1, count, chunk).swapaxes(0, 1)
     leaving = lax.cummax(jnp.maximum(documents.max(axis=-1), 0))
     entering = jnp.concatenate([jnp.zeros_like(leaving[:1]), leaving[:-1]])
-    chunks = _Chunk(split(q), split(k), split(v), documents, entering, leaving)
-    out, memory = _scan(chunks, memory, log_decay)
-    out = jnp.moveaxis(out, (0, -1), (1, 2)).reshape(batch, -1, *v.shape[2:])[:, :length]
+    chunks = _Chunk(chunk * jnp.arange(count), documents, entering, leaving)
+    out, memory = _scan((pad(q), pad(k), pad(v)), memory, chunks, log_decay)
+    out = out[:, :length]
     return out, None if moments is None else Moments(memory[:, :, :-1].mT, memory[:, :, -1])
 
 
 class _Chunk(NamedTuple):
-    q: jax.Array
-    k: jax.Array
-    v: jax.Array
+    """One chunk's place. It is cut out inside the scan, so no whole array is ever transposed."""
+
+    start: jax.Array
     documents: jax.Array
     entering: jax.Array  # The document that the memory holds before this chunk,
     leaving: jax.Array  # and the one that it holds afterwards.
+
+    def read(self, x: jax.Array) -> jax.Array:
+        """From [batch, time, heads, dim] to float32 [batch, heads, dim, chunk]."""
+        x = lax.dynamic_slice_in_dim(x, self.start, self.documents.shape[-1], axis=1)
+        # In two moves: a single one strides by whole pages, and thrashes a CPU's cache.
+        return _stored(x.swapaxes(1, 2)).astype(jnp.float32).mT
+
+    def write(self, into: jax.Array, x: jax.Array) -> jax.Array:
+        x = _stored(_stored(x).mT.astype(into.dtype)).swapaxes(1, 2)
+        return lax.dynamic_update_slice_in_dim(into, x, self.start, axis=1)
 
 
 class _Terms:
     """What the three scans need from one chunk. XLA drops whatever a scan leaves unused."""
 
-    def __init__(self, chunk: _Chunk, log_decay: jax.Array | None) -> None:
-        self.einsum = einsum_for(chunk.v.dtype)
-        self.q, self.k, self.v = (x.astype(jnp.float32) for x in chunk[:3])
+    def __init__(self, qkv: tuple, chunk: _Chunk, log_decay: jax.Array | None) -> None:
+        self.einsum = einsum_for(qkv[0].dtype)
+        self.q, self.k, self.v = map(chunk.read, qkv)
         self.scale = self.q.shape[2] ** -0.5
         self.coefficients = coefficients(self.q.shape[2])
         self.values = jnp.concatenate([self.v, jnp.ones_like(self.v[:, :, :1])], axis=2)
@@ -101,8 +110,9 @@ class _Terms:
             return jnp.exp(log_decay[:, None, None] * jnp.maximum(steps, 0))
 
         def gate(passes: jax.Array, steps: jax.Array) -> jax.Array:
+            passes = _stored(passes.astype(jnp.float32))
             if log_decay is None:
-                return passes.astype(jnp.float32)
+                return passes
             is_numerator = jnp.arange(self.values.shape[2])[:, None] < self.v.shape[2]
             return passes * jnp.where(is_numerator, decay(steps), 1)
 
@@ -110,106 +120,115 @@ class _Terms:
         self.write = gate(documents == leaving, count - 1 - time)
         self.keep = gate(entering == leaving, count)
         self.decay = None if log_decay is None else decay(distance)
-        self.visible = (distance >= 0) & (documents == documents.mT)
+        # Stored as numbers: XLA would turn a fused mask into a select, which is slow on a CPU.
+        visible = (distance >= 0) & (documents == documents.mT)
+        self.visible = _stored(visible.astype(jnp.float32))
         self.scores = self.einsum("bhdj,bhdi->bhji", self.k * self.scale, self.q)
-        self.weights = jnp.where(self.visible, 1 + self.scores * (1 + 0.5 * self.scores), 0)
+        self.weights = self.visible * (1 + self.scores * (1 + 0.5 * self.scores))
+
+    def query_features(self) -> jax.Array:
+        return monomials(self.q, axis=2) * self.coefficients[:, None]
 
     def remember(self, memory: jax.Array) -> jax.Array:
-        added = self.einsum("bhvj,bhfj->bhvf", self.values * self.write, _features(self.k))
+        added = self.einsum("bhvj,bhfj->bhvf", self.values * self.write, monomials(self.k, axis=2))
         return self.keep * memory + added
 
 
 @jax.custom_vjp
 def _scan(
-    chunks: _Chunk, memory: jax.Array | None, log_decay: jax.Array | None
+    qkv: tuple, memory: jax.Array | None, chunks: _Chunk, log_decay: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-    return _scan_forward(chunks, memory, log_decay)[0]
+    return _scan_forward(qkv, memory, chunks, log_decay)[0]
 
 
-def _scan_forward(chunks: _Chunk, memory: jax.Array | None, log_decay: jax.Array | None) -> tuple:
-    def step(memory: jax.Array | None, chunk: _Chunk) -> tuple:
-        t = _Terms(chunk, log_decay)
+def _scan_forward(
+    qkv: tuple, memory: jax.Array | None, chunks: _Chunk, log_decay: jax.Array | None
+) -> tuple:
+    def step(carry: tuple, chunk: _Chunk) -> tuple:
+        memory, out = carry
+        t = _Terms(qkv, chunk, log_decay)
         if t.decay is None:
             sums = t.einsum("bhvj,bhji->bhvi", t.values, t.weights)
         else:
             numerator = t.einsum("bhvj,bhji->bhvi", t.v, t.weights * t.decay)
             sums = jnp.concatenate([numerator, t.weights.sum(axis=2, keepdims=True)], axis=2)
         if memory is not None:
-            sums += t.read * t.einsum("bhvf,bhfi->bhvi", memory * t.coefficients, _features(t.q))
+            sums += t.read * t.einsum("bhvf,bhfi->bhvi", memory, t.query_features())
             memory = t.remember(memory)
         reciprocal = 1 / sums[:, :, -1:]
-        return memory, ((sums[:, :, :-1] * reciprocal).astype(chunk.v.dtype), reciprocal)
+        return (memory, chunk.write(out, sums[:, :, :-1] * reciprocal)), reciprocal
 
-    final, (out, reciprocal) = lax.scan(step, memory, chunks)
-    return (out, final), (chunks, memory, log_decay, out, reciprocal)
+    (final, out), reciprocal = lax.scan(step, (memory, jnp.zeros_like(qkv[2])), chunks)
+    return (out, final), (qkv, memory, chunks, log_decay, out, reciprocal)
 
 
 def _scan_backward(saved: tuple, cotangents: tuple) -> tuple:
-    chunks, memory, log_decay, out, reciprocal = saved
+    qkv, memory, chunks, log_decay, out, reciprocal = saved
     d_out, d_memory = cotangents
-    d_out = d_out.astype(jnp.float32)
-    d_denominator = -(d_out * out).sum(axis=3, keepdims=True)
-    d_sums = jnp.concatenate([d_out, d_denominator], axis=3) * reciprocal
+    d_denominator = -jnp.einsum("bthv,bthv->bth", d_out, out, preferred_element_type=jnp.float32)
+
+    def d_sums_of(chunk: _Chunk, reciprocal: jax.Array) -> jax.Array:
+        parts = [chunk.read(d_out), chunk.read(d_denominator[..., None])]
+        return jnp.concatenate(parts, axis=2) * reciprocal
 
     def forward_step(memory: jax.Array, inputs: tuple) -> tuple:
-        chunk, d_sums = inputs
-        t = _Terms(chunk, log_decay)
-        d_features = t.einsum("bhvf,bhvi->bhfi", memory * t.coefficients, d_sums * t.read)
-        return t.remember(memory), _features_pullback(t.q, d_features)
+        t = _Terms(qkv, inputs[0], log_decay)
+        d_features = t.einsum("bhvf,bhvi->bhfi", memory, d_sums_of(*inputs) * t.read)
+        return t.remember(memory), _features_pullback(t.q, d_features, t.coefficients)
 
-    def reverse_step(d_memory: jax.Array | None, inputs: tuple) -> tuple:
-        chunk, d_sums, dq_from_memory = inputs
-        t = _Terms(chunk, log_decay)
-        d_numerator = d_sums[:, :, :-1]
-        decay = 1 if t.decay is None else t.decay
-        d_weights = t.einsum("bhvj,bhvi->bhji", t.v, d_numerator) * decay + d_sums[:, :, -1:]
-        d_scores = jnp.where(t.visible, d_weights * (1 + t.scores), 0)
-        dq = t.einsum("bhdj,bhji->bhdi", t.k * t.scale, d_scores)
-        dk = t.einsum("bhdi,bhji->bhdj", t.q * t.scale, d_scores)
-        dv = t.einsum("bhvi,bhji->bhvj", d_numerator, t.weights * decay)
+    def reverse_step(carry: tuple, inputs: tuple) -> tuple:
+        d_memory, gradients = carry
+        chunk, reciprocal, dq_from_memory = inputs
+        t, d_sums = _Terms(qkv, chunk, log_decay), d_sums_of(chunk, reciprocal)
+        if t.decay is None:
+            d_weights = t.einsum("bhvj,bhvi->bhji", t.values, d_sums)
+        else:
+            d_weights = t.einsum("bhvj,bhvi->bhji", t.v, d_sums[:, :, :-1])
+            d_weights = d_weights * t.decay + d_sums[:, :, -1:]
+        d_scores = t.visible * d_weights * (1 + t.scores) * t.scale
+        dq = t.einsum("bhdj,bhji->bhdi", t.k, d_scores)
+        dk = t.einsum("bhdi,bhji->bhdj", t.q, d_scores)
+        dv = t.einsum("bhvi,bhji->bhvj", d_sums, t.weights * (1 if t.decay is None else t.decay))
         if d_memory is not None:
             d_features = t.einsum("bhvf,bhvj->bhfj", d_memory, t.values * t.write)
             dq += dq_from_memory
-            dk += _features_pullback(t.k, d_features)
-            dv += (t.write * t.einsum("bhvf,bhfj->bhvj", d_memory, _features(t.k)))[:, :, :-1]
-            read = t.einsum("bhvi,bhfi->bhvf", d_sums * t.read, _features(t.q))
-            d_memory = t.keep * d_memory + read * t.coefficients
-        return d_memory, tuple(x.astype(chunk.v.dtype) for x in (dq, dk, dv))
+            dk += _features_pullback(t.k, d_features, np.ones_like(t.coefficients))
+            dv += t.write * t.einsum("bhvf,bhfj->bhvj", d_memory, monomials(t.k, axis=2))
+            read = t.einsum("bhvi,bhfi->bhvf", d_sums * t.read, t.query_features())
+            d_memory = t.keep * d_memory + read
+        return (d_memory, tuple(map(chunk.write, gradients, (dq, dk, dv[:, :, :-1])))), None
 
-    dq = None if memory is None else lax.scan(forward_step, memory, (chunks, d_sums))[1]
-    d_memory, (dq, dk, dv) = lax.scan(reverse_step, d_memory, (chunks, d_sums, dq), reverse=True)
-    return _Chunk(dq, dk, dv, None, None, None), d_memory, None  # type: ignore[arg-type]
+    dq = None if memory is None else lax.scan(forward_step, memory, (chunks, reciprocal))[1]
+    carry = d_memory, tuple(map(jnp.zeros_like, qkv))
+    (d_memory, gradients), _ = lax.scan(reverse_step, carry, (chunks, reciprocal, dq), reverse=True)
+    return gradients, d_memory, None, None
 
 
 _scan.defvjp(_scan_forward, _scan_backward)
 
 
-def _features(x: jax.Array) -> jax.Array:
-    return monomials(x, axis=2)
-
-
-def _features_pullback(x: jax.Array, d_features: jax.Array) -> jax.Array:
-    """dx[i] = Σ_j d_features[x[i]·x[j]] · x[j], by gathers: autodiff would scatter."""
+def _features_pullback(x: jax.Array, d_features: jax.Array, weights: np.ndarray) -> jax.Array:
+    """The gradient of x through weights ⊙ monomials(x), by gathers: autodiff would scatter."""
     dim = x.shape[2]
-    feature_of = _feature_table(dim)
-
-    def rows(j: int) -> jax.Array:
-        return d_features.at[:, :, feature_of[:dim, j]].get(mode="promise_in_bounds")
-
-    # A square holds its coordinate twice; the sum below counts it once.
-    dx = d_features[:, :, :dim] + d_features[:, :, dim : 2 * dim] * x
-    return dx + sum(rows(j) * x[:, :, j : j + 1] for j in range(dim))
-
-
-@functools.cache
-def _feature_table(dim: int) -> np.ndarray:
     left, right = factors(dim)
-    table = np.zeros((dim + 2, dim + 2), np.int32)
-    table[left, right] = table[right, left] = np.arange(len(left))
-    return table
+    feature_of = np.zeros((dim + 2, dim + 2), np.int32)
+    feature_of[left, right] = feature_of[right, left] = np.arange(len(left))
+
+    def slope(j: int) -> jax.Array:
+        """Row i comes from the feature x[i]·x[j], where x[dim] is 1."""
+        index = feature_of[j, :dim]
+        weight = weights[index] * np.float32(1 + (np.arange(dim) == j))  # A square counts twice.
+        return d_features.at[:, :, index].get(mode="promise_in_bounds") * weight[:, None]
+
+    return slope(dim) + sum(slope(j) * x[:, :, j : j + 1] for j in range(dim))
 
 
-def _decode(
+def _stored(x: jax.Array) -> jax.Array:
+    """Makes XLA write `x` out in row-major order, rather than fuse it into its readers."""
+    return lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+
+def decode(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,

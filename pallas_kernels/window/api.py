@@ -74,8 +74,9 @@ def window_attention(
         The output [batch, time, heads, v's width], zero at padding, and the new state.
     """
     _check(q, k, v, window, state, segment_ids)
-    choice = choose_window(q, k, v, implementation=implementation, interpret=interpret)
-    backend = WINDOW.load(choice.implementation)
+    plain = state is None and segment_ids is None
+    choice = choose_window(q, k, v, plain=plain, implementation=implementation, interpret=interpret)
+    backend = WINDOW.run_with(choice)
     ring, segment = state or (None, None)
     rows = documents = None
     if segment_ids is not None:
@@ -108,18 +109,29 @@ def choose_window(
     k: jax.Array,
     v: jax.Array,
     *,
+    plain: bool = True,
     implementation: str = "auto",
     interpret: bool = False,
 ) -> Choice:
-    """The back end that `window_attention` would use, and why. Needs only shapes and types."""
-    case = (q.shape[-1], v.shape[-1], q.dtype.name)
-    return WINDOW.choose(implementation, interpret, (q, k, v), _self_check, case)
+    """The back end that `window_attention` would use, and why. Needs only shapes and types.
+
+    `plain` says that the call has neither a state nor segment ids.
+    """
+    case = (q.shape[-1], v.shape[-1], q.dtype.name, plain)
+    return WINDOW.choose(implementation, interpret, (q, k, v, plain), _self_check, case)
 
 
 def measure_error(
-    name: str, trusted: str, dim: int, value_dim: int, dtype: str, *, interpret: bool = False
+    name: str,
+    trusted: str,
+    dim: int,
+    value_dim: int,
+    dtype: str,
+    plain: bool,
+    *,
+    interpret: bool = False,
 ) -> float:
-    """One back end's worst error against another, with state, documents and padding."""
+    """One back end's worst error against another; unless `plain`, with state and documents."""
     batch, length, window = 2, 300, 64
     shapes = [
         jax.ShapeDtypeStruct((batch, length, *tail), dtype)
@@ -128,19 +140,21 @@ def measure_error(
 
     def run(name: str, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple:
         attend = functools.partial(window_attention, implementation=name, interpret=interpret)
-        full, _ = attend(q, k, v, window=None)
+        if plain:
+            return attend(q, k, v, window=None), attend(q, k, v, window=window)
         state = init_window_state(batch, 1, dim, window=window, value_dim=value_dim, dtype=dtype)
         ids = comparison.sample_segments(length)
         first, state = attend(q, k, v, window=window, state=state, segment_ids=ids)
         token, _ = attend(q[:, :1], k[:, :1], v[:, :1], window=window, state=state)
-        return full, first, token
+        return first, token
 
     candidate, oracle = (functools.partial(run, n) for n in (name, trusted))
     return comparison.worst_error(candidate, oracle, *comparison.random_like(shapes))
 
 
-def _self_check(name: str, dim: int, value_dim: int, dtype: str) -> str | None:
-    return comparison.describe_failure(measure_error(name, "xla", dim, value_dim, dtype), dtype)
+def _self_check(name: str, dim: int, value_dim: int, dtype: str, plain: bool) -> str | None:
+    error = measure_error(name, "xla", dim, value_dim, dtype, plain)
+    return comparison.describe_failure(error, dtype)
 
 
 def _flag_overflow(out: jax.Array, overflowed: jax.Array, slots: int) -> jax.Array:

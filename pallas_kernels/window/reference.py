@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from pallas_kernels.window.ring import Ring
 
 
-def unsupported(q: jax.Array, k: jax.Array, v: jax.Array) -> str | None:
-    """Takes every shape and type."""
+def unsupported(q: jax.Array, k: jax.Array, v: jax.Array, plain: bool) -> str | None:
+    """Takes everything. `plain` says that the call has neither state nor segment ids."""
     return None
 
 

@@ -22,7 +22,7 @@ WINDOW_BLOCK, FULL_BLOCK = 32, 128
 MASKED = -1e30
 
 
-def unsupported(q: jax.Array, k: jax.Array, v: jax.Array) -> str | None:
+def unsupported(q: jax.Array, k: jax.Array, v: jax.Array, plain: bool) -> str | None:
     """Takes every shape and type."""
     return None
 

@@ -37,9 +37,9 @@ def test_a_long_prompt_is_read_in_pieces(monkeypatch):
 
 def test_other_lengths_in_a_bucket_compile_nothing():
     generate(small_model(), PROMPTS, max_new_tokens=12)
-    compiled = generation.decode._cache_size(), generation._prefill_piece._cache_size()
+    compiled = generation.decode._cache_size(), generation.prefill_piece._cache_size()
     generate(small_model(), [[1] * 13, [2], [3, 3]], max_new_tokens=7)
-    assert compiled == (generation.decode._cache_size(), generation._prefill_piece._cache_size())
+    assert compiled == (generation.decode._cache_size(), generation.prefill_piece._cache_size())
 
 
 def test_each_row_stops_at_its_own_stop_token():

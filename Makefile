@@ -1,0 +1,39 @@
+# Needs only make and Python 3.11 or newer. The fused kernels need 3.12, so that comes first.
+# PYENV_VERSION wakes a Python that pyenv has installed but not activated.
+PYTHON ?= $(shell for v in 3.12 3.13 3.14 3.11; do \
+	PYENV_VERSION=$$v python$$v -c 'import sys; print(sys.executable)' 2>/dev/null && exit; \
+	done; command -v python3)
+VENV ?= .venv
+UV := .tools/bin/uv
+SYNC = $(UV) sync --quiet --locked --python "$(PYTHON)"
+BIN := $(VENV)/bin
+
+.PHONY: demo install test test-slow test-compilers lint
+
+demo: install
+	$(BIN)/based train --config=demo --workdir=runs/demo
+	$(BIN)/based generate --checkpoint=runs/demo --prompt='def ' --max_new_tokens=240 \
+		--temperature=0.7 --top_p=0.9
+
+install: $(UV)
+	UV_PROJECT_ENVIRONMENT=$(VENV) $(SYNC) --inexact
+
+test: install
+	$(BIN)/pytest -n 2
+
+test-slow: install
+	$(BIN)/pytest -n 2 -m slow
+
+# In an environment of its own, so that ordinary runs never load libtpu.
+test-compilers: $(UV)
+	UV_PROJECT_ENVIRONMENT=.venv-compilers $(SYNC) --group compilers
+	JAX_PLATFORMS=cpu .venv-compilers/bin/pytest -m compilers
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+$(UV):
+	"$(PYTHON)" -m venv .tools
+	.tools/bin/pip install --quiet uv

@@ -1,0 +1,37 @@
+"""Process-wide settings that programs make at start-up. Importing the library makes none."""
+
+import ctypes
+import os
+import pathlib
+import platform
+
+import jax
+
+# From glibc's malloc.h.
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+
+
+def configure() -> None:
+    _cache_compilations()
+    _keep_freed_memory()
+
+
+def cache_folder() -> pathlib.Path:
+    return pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "based-jax"
+
+
+def _cache_compilations() -> None:
+    """JAX_COMPILATION_CACHE_DIR moves the cache; JAX_ENABLE_COMPILATION_CACHE=0 turns it off."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
+
+
+def _keep_freed_memory() -> None:
+    """On a CPU, XLA allocates its scratch afresh for each call, and glibc would unmap it after.
+
+    Every step would then fault in each page again, which can take a third of its time.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        for option, value in (M_ARENA_MAX, 1), (M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, 2**31 - 1):
+            mallopt(option, value)

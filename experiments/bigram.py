@@ -1,0 +1,66 @@
+"""Trains a small BASED on your text, beside a Kneser-Ney bigram model on the same tokens."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from absl import flags
+from etils import epath
+
+from based_jax import load_config, load_tokenizer
+from based_jax.data.sources import open_source
+from based_jax.training.loop import train
+from experiments import program
+
+SCALES = {
+    "smoke": ("tiny", ["train.steps=10", "model.layers=conv"]),
+    "laptop": ("demo", ["train.steps=1000", "train.eval_every=null"]),
+    "paper": ("based_360m", ["train.eval_every=null"]),
+}
+DISCOUNT = 0.75
+
+
+def bigram_loss(train: np.ndarray, held_out: np.ndarray, vocab_size: int, eos_id: int) -> float:
+    """The mean loss of every held-out token, the first following `eos_id`, in nats."""
+    pairs, counts = np.unique(
+        train[:-1].astype(np.int64) * vocab_size + train[1:], return_counts=True
+    )
+    first, second = np.divmod(pairs, vocab_size)
+    seen, kinds = (np.bincount(first, weights, vocab_size) for weights in (counts, None))
+    # Add-one smoothing beneath, so that a token absent from training keeps some probability.
+    novelty = (np.bincount(second, minlength=vocab_size) + 1) / (len(pairs) + vocab_size)
+
+    previous = np.concatenate([[eos_id], held_out[:-1]]).astype(np.int64)
+    wanted = previous * vocab_size + held_out
+    index = np.minimum(np.searchsorted(pairs, wanted), len(pairs) - 1)
+    discounted = np.where(pairs[index] == wanted, counts[index] - DISCOUNT, 0)
+    spare = np.where(seen[previous] > 0, DISCOUNT * kinds[previous], 1)
+    probability = (discounted + spare * novelty[held_out]) / np.maximum(seen[previous], 1)
+    return float(-np.log(probability).mean())
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("data", None, "Text to train on.", values, required=True)
+    flags.DEFINE_string("eval_data", None, "Held-out text.", values, required=True)
+
+
+def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
+    preset, overrides = SCALES[values.scale]
+    config = load_config(preset, [*overrides, "train.eval_tokens=null"])
+    data = dataclasses.replace(config.data, train=(values.data,), eval=(values.eval_data,))
+    result = train(dataclasses.replace(config, data=data), workdir / "run")
+
+    tokenizer = load_tokenizer(workdir / "run")
+    sources = (open_source(paths, tokenizer, held_out=False) for paths in (data.train, data.eval))
+    seen, held_out = (source.read(0, len(source))[0] for source in sources)
+    losses = {
+        "BASED": result["eval_loss"],
+        "bigram": bigram_loss(seen, held_out, tokenizer.vocab_size, tokenizer.eos_id),
+    }
+    rows = [{"model": name, "loss": x, "perplexity": math.exp(x)} for name, x in losses.items()]
+    return {"held_out_tokens": len(held_out), "rows": rows, "plot": result["plot"]}
+
+
+if __name__ == "__main__":
+    raise SystemExit(program.main("bigram", __doc__, run, define_flags))

@@ -1,0 +1,41 @@
+"""What the experiments share: their flags, and where their results go."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from absl import flags
+from etils import epath
+
+from based_jax import storage
+from based_jax.cli.main import run_program
+
+FORMAT, FORMAT_VERSION = "based-jax results", 1
+Result = dict[str, Any]
+
+
+def main(
+    name: str,
+    summary: str | None,
+    run: Callable[[flags.FlagValues, epath.Path], Result],
+    define_flags: Callable[[flags.FlagValues], None] = lambda values: None,
+    args: list[str] | None = None,
+) -> int:
+    """Calls `run(flags, workdir)`, prints its result, and stores it as results.json."""
+
+    def define(values: flags.FlagValues) -> None:
+        scales = ["smoke", "laptop", "paper"]
+        flags.DEFINE_enum("scale", "laptop", scales, "How much to run.", values)
+        flags.DEFINE_string("workdir", None, "Where results go.", values, required=True)
+        define_flags(values)
+
+    def run_and_store(values: flags.FlagValues) -> Result:
+        workdir = storage.resolve(values.workdir)
+        workdir.mkdir(parents=True, exist_ok=True)
+        result = {"scale": values.scale, **run(values, workdir)}
+        storage.write_manifest(workdir / "results.json", FORMAT, FORMAT_VERSION, result)
+        return result
+
+    program = f"python -m experiments.{name}"
+    args = sys.argv[1:] if args is None else args
+    return run_program(program, summary or "", define, run_and_store, args)

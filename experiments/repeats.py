@@ -1,0 +1,98 @@
+"""Do the Taylor layers do work? Trains with and without them on passages that repeat.
+
+Each sequence is one random passage, several times over. The passage is longer than the windows
+and convolutions can reach together, so only a global mixer can predict its repeats.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from absl import flags
+from etils import epath
+
+from based_jax import ModelConfig, load, mixers, plotting
+from based_jax.config.schema import Config, DataConfig, OptimizerConfig, TrainConfig
+from based_jax.model.loss import token_losses
+from based_jax.model.weights import Blueprint
+from based_jax.training.loop import train
+from experiments import program
+
+LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+/"
+# A convolution and two windows see 2 + 5 + 5 tokens back.
+WINDOW = 6
+
+
+class Scale(NamedTuple):
+    passage: int
+    copies: int
+    steps: int
+    batch_size: int
+
+
+SCALES = {
+    "smoke": Scale(16, 2, 3, 8),
+    "laptop": Scale(16, 4, 600, 16),
+    "paper": Scale(128, 4, 20_000, 64),
+}
+
+
+def passages(scale: Scale, count: int, seed: int) -> list[str]:
+    rng = np.random.default_rng(seed)
+    letters = np.array(list(LETTERS))[rng.integers(len(LETTERS), size=(count, scale.passage))]
+    return ["".join(row) * scale.copies + "\n" for row in letters]
+
+
+def model(middle: str) -> ModelConfig:
+    """Both have the same parameter count: four heads of d' = 16 are as wide as the model."""
+    settings = {
+        "taylor": mixers.TaylorConfig(heads=4),
+        "window": mixers.WindowConfig(heads=4, window=WINDOW),
+    }
+    return ModelConfig(vocab_size=264, width=64, layers=("conv", middle, "window"), mixers=settings)
+
+
+def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
+    scale = SCALES[values.scale]
+    corpus = workdir / "passages.txt"
+    corpus.write_text("".join(passages(scale, scale.steps * scale.batch_size, seed=0)))
+    held_out = np.array([list(text.encode()) for text in passages(scale, 256, seed=1)])
+    length = held_out.shape[1]
+    repeat = slice(scale.passage - 1, length - 2)
+
+    @jax.jit
+    def score(trained: Any) -> tuple[jax.Array, jax.Array]:
+        features, labels = trained.hidden(held_out[:, :-1])[0], held_out[:, 1:]
+        right = trained.logits(features).argmax(-1) == labels
+        return token_losses(trained, features, labels).mean(0), right[:, repeat].mean()
+
+    rows = []
+    figure, (axes,) = plotting.new_figure()
+    for name, middle in ("with Taylor", "taylor"), ("a window in its place", "window"):
+        config = Config(
+            model(middle),
+            DataConfig(train=(str(corpus),), length=length),
+            OptimizerConfig(learning_rate=0.01, warmup_steps=scale.steps // 20),
+            TrainConfig(steps=scale.steps, batch_size=scale.batch_size),
+        )
+        train(config, workdir / middle)
+        losses, accuracy = score(load(workdir / middle))
+        axes.plot(range(1, length), losses, label=name)
+        rows.append(
+            {
+                "model": name,
+                "parameters": Blueprint(config.model).parameters,
+                "repeat_loss": float(losses[repeat].mean()),
+                "repeat_accuracy": float(accuracy),
+            }
+        )
+    axes.axvspan(repeat.start + 1, repeat.stop, color="0.92", label="the repeats")
+    axes.set(xlabel="position", ylabel="held-out loss (nats)", title="Passages that repeat")
+    figure.legend(loc="outside lower center", ncols=3)
+    plotting.save_figure(figure, workdir / "repeats.png")
+    return {"chance_loss": math.log(len(LETTERS)), "rows": rows}
+
+
+if __name__ == "__main__":
+    raise SystemExit(program.main("repeats", __doc__, run))
