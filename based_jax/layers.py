@@ -28,6 +28,22 @@ def precision_for(dtype: DTypeLike) -> str | None:
     return "highest" if jnp.dtype(dtype) == jnp.float32 else None
 
 
+@jax.custom_vjp
+def _project(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return jnp.matmul(x, kernel, precision=precision_for(x.dtype))
+
+
+def _project_backward(saved: tuple, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Autodiff forms the kernel's gradient transposed, and XLA on a CPU then transposes `dy`."""
+    x, kernel = saved
+    tokens, precision = tuple(range(x.ndim - 1)), precision_for(x.dtype)
+    d_kernel = jax.lax.dot_general(x, dy, ((tokens, tokens), ((), ())), precision)
+    return jnp.matmul(dy, kernel.T, precision=precision), d_kernel
+
+
+_project.defvjp(lambda x, kernel: (_project(x, kernel), (x, kernel)), _project_backward)
+
+
 class Dense(nnx.Module):
     """x @ kernel + bias, computed in `dtype`."""
 
@@ -48,8 +64,7 @@ class Dense(nnx.Module):
         self.bias = parameter(jnp.zeros(outputs), axes[1:], decayed=False) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        kernel = self.kernel[...].astype(self.dtype)
-        y = jnp.matmul(x.astype(self.dtype), kernel, precision=precision_for(self.dtype))
+        y = _project(x.astype(self.dtype), self.kernel[...].astype(self.dtype))
         if self.bias is not None:
             y += self.bias[...].astype(self.dtype)
         return constrain(y, "batch", "time", self.output_axis) if y.ndim == 3 else y

@@ -4,6 +4,7 @@ Each sequence is one random passage, several times over. The passage is longer t
 and convolutions can reach together, so only a global mixer can predict its repeats.
 """
 
+import json
 import math
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from based_jax.model.weights import Blueprint
 from based_jax.training.loop import train
 from experiments import program
 
-LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+/"
+WORDS = 127
 # A convolution and two windows see 2 + 5 + 5 tokens back.
 WINDOW = 6
 
@@ -33,15 +34,23 @@ class Scale(NamedTuple):
 
 SCALES = {
     "smoke": Scale(16, 2, 3, 8),
-    "laptop": Scale(16, 4, 600, 16),
+    "laptop": Scale(16, 4, 800, 16),
     "paper": Scale(128, 4, 20_000, 64),
 }
 
 
-def passages(scale: Scale, count: int, seed: int) -> list[str]:
-    rng = np.random.default_rng(seed)
-    letters = np.array(list(LETTERS))[rng.integers(len(LETTERS), size=(count, scale.passage))]
-    return ["".join(row) * scale.copies + "\n" for row in letters]
+def passages(scale: Scale, count: int, seed: int) -> np.ndarray:
+    passage = np.random.default_rng(seed).integers(WORDS, size=(count, scale.passage))
+    return np.tile(passage, (1, scale.copies))
+
+
+def tokenizer_json() -> str:
+    """Reads the word `17` as id 17. Among unused ids, as with bytes, both models stall far longer."""
+    vocabulary = {str(word): word for word in range(WORDS)} | {"<eos>": WORDS}
+    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<eos>"}
+    return json.dumps(
+        {"pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model, "version": "1.0"}
+    )
 
 
 def model(middle: str) -> ModelConfig:
@@ -50,16 +59,20 @@ def model(middle: str) -> ModelConfig:
         "taylor": mixers.TaylorConfig(heads=4),
         "window": mixers.WindowConfig(heads=4, window=WINDOW),
     }
-    return ModelConfig(vocab_size=264, width=64, layers=("conv", middle, "window"), mixers=settings)
+    return ModelConfig(
+        vocab_size=WORDS + 1, width=64, layers=("conv", middle, "window"), mixers=settings
+    )
 
 
 def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     scale = SCALES[values.scale]
-    corpus = workdir / "passages.txt"
-    corpus.write_text("".join(passages(scale, scale.steps * scale.batch_size, seed=0)))
-    held_out = np.array([list(text.encode()) for text in passages(scale, 256, seed=1)])
+    corpus, tokenizer = workdir / "passages.txt", workdir / "tokenizer.json"
+    lines = passages(scale, scale.steps * scale.batch_size, seed=0)
+    corpus.write_text("".join(" ".join(map(str, line)) + "\n" for line in lines))
+    tokenizer.write_text(tokenizer_json())
+    held_out = jax.numpy.asarray(passages(scale, 256, seed=1))
     length = held_out.shape[1]
-    repeat = slice(scale.passage - 1, length - 2)
+    repeat = slice(scale.passage - 1, length - 1)
 
     @jax.jit
     def score(trained: Any) -> tuple[jax.Array, jax.Array]:
@@ -72,8 +85,8 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     for name, middle in ("with Taylor", "taylor"), ("a window in its place", "window"):
         config = Config(
             model(middle),
-            DataConfig(train=(str(corpus),), length=length),
-            OptimizerConfig(learning_rate=0.01, warmup_steps=scale.steps // 20),
+            DataConfig(train=(str(corpus),), tokenizer=str(tokenizer), length=length),
+            OptimizerConfig(learning_rate=0.003, warmup_steps=scale.steps // 20),
             TrainConfig(steps=scale.steps, batch_size=scale.batch_size),
         )
         train(config, workdir / middle)
@@ -91,7 +104,7 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     axes.set(xlabel="position", ylabel="held-out loss (nats)", title="Passages that repeat")
     figure.legend(loc="outside lower center", ncols=3)
     plotting.save_figure(figure, workdir / "repeats.png")
-    return {"chance_loss": math.log(len(LETTERS)), "rows": rows}
+    return {"chance_loss": math.log(WORDS), "rows": rows}
 
 
 if __name__ == "__main__":

@@ -18,10 +18,10 @@ def random_like(tree: Any, seed: int = 0) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(rng.standard_normal(x.shape), x.dtype), tree)
 
 
-def sample_segments(length: int) -> np.ndarray:
+def sample_segments(length: int) -> jax.Array:
     """Two rows of segment ids: one document, and two followed by padding."""
     time = np.arange(length)
-    return np.stack([np.ones(length, int), (1 + (time > 0.3 * length)) * (time < 0.95 * length)])
+    return jnp.array([np.ones(length, int), (1 + (time > 0.3 * length)) * (time < 0.95 * length)])
 
 
 def worst_error(candidate: Callable[..., Any], trusted: Callable[..., Any], *args: Any) -> float:

@@ -14,6 +14,7 @@ COMMANDS = {
     "eval": ("evaluate", "Measure a checkpoint's perplexity."),
     "generate": ("generate", "Continue a prompt."),
     "describe": ("describe", "Count a config's parameters and state."),
+    "doctor": ("doctor", "List the devices, and check each kernel on them."),
 }
 MISTAKE = 2
 
@@ -54,12 +55,14 @@ def run_program(
             # absl takes one value a flag; `--set a=1 b=2` gives several.
             if "set" not in values or not values["set"].present or "=" not in extra:
                 raise flags.Error(f"unexpected argument {extra!r}")
-            values.set = [*values.set, extra]
+            values["set"].value.append(extra)
     except flags.Error as error:
         return _fail(program, f"{str(error).rstrip('.')}; see {program} --help")
 
+    from based_jax import runtime
     from pallas_kernels.errors import UserError
 
+    runtime.configure()
     try:
         result = run(values)
     except (UserError, OSError) as error:
@@ -67,7 +70,7 @@ def run_program(
     except KeyboardInterrupt:
         return 130
     print(json.dumps(_finite(result)) if values.json else _readable(result))
-    return 0
+    return int(result.get("ok") is False)
 
 
 def _fail(program: str, message: str) -> int:

@@ -94,7 +94,7 @@ def _scientific(value: Any) -> Any:
 def _mixers(sections: Any, key: str, may_import: bool) -> dict[str, Any]:
     if not isinstance(sections, Mapping):
         raise UserError(f"{key} must map each mixer's name to its settings")
-    mixers = {}
+    mixers: dict[str, Any] = {}
     for name, fields in sections.items():
         if not isinstance(fields, Mapping | None):
             raise UserError(f"{key}.{name} must be a section of keys, not {fields!r}")

@@ -29,7 +29,7 @@ class TokensInMemory:
     """Texts tokenised on the spot, each followed by the end-of-document token."""
 
     def __init__(self, texts: Iterable[str], tokenizer: Tokenizer) -> None:
-        end = np.int32([tokenizer.eos_id])
+        end = np.array([tokenizer.eos_id], np.int32)
         documents = [
             np.append(ids, end) for ids in tokenizer.encode_batch(list(filter(None, texts)))
         ]

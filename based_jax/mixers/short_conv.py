@@ -1,6 +1,6 @@
 """A causal depthwise convolution of a few taps: a part of several mixers."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,7 @@ def convolve(
 
     if segment_ids is None:
         joined = jnp.concatenate([history, u], axis=1)
-        y = sum(w * x.astype(jnp.float32) for w, x in zip(kernel, taps(joined), strict=True))
+        y: Any = sum(w * x.astype(jnp.float32) for w, x in zip(kernel, taps(joined), strict=True))
         return y.astype(u.dtype), state and state._replace(history=joined[:, length:])
 
     segments.check_segment_ids(segment_ids, u.shape[:2])

@@ -117,8 +117,8 @@ def decode(
         return state, *choose(logits[:, 0], step, tokens, lengths)
 
     empty = jnp.zeros((len(logits), capacity), jnp.int32)
-    first = choose(logits, jnp.int32(0), empty, empty[:, 0])
-    state, _, tokens, lengths = jax.lax.while_loop(unfinished, advance, (state, *first))
+    carry: tuple = (state, *choose(logits, jnp.int32(0), empty, empty[:, 0]))
+    state, _, tokens, lengths = jax.lax.while_loop(unfinished, advance, carry)
     return tokens, lengths, state
 
 

@@ -91,7 +91,7 @@ class Case(NamedTuple):
 def parallel(case: Case, gradient: bool, with_peers: bool = True) -> Iterator[Contender]:
     """A whole sequence. The floor is the forward pass's, for the gradient too."""
     arrays = case.arrays()
-    functions = {
+    functions: dict[tuple[str, str], Callable] = {
         (name, backend): functools.partial(_stateless, case, backend)
         for name, backend in case.backends(*arrays[:3]).items()
     }
@@ -147,7 +147,7 @@ def decoding(case: Case) -> Iterator[Contender]:
     *qkv, _ = case._replace(length=DECODE_STEPS).arrays()
 
     def steps(backend: str, state: Any, *qkv: jax.Array) -> tuple:
-        def step(state: Any, token: tuple) -> tuple:
+        def step(state: Any, token: Any) -> tuple[Any, jax.Array]:
             out, state = case.attend(backend, *token, state=state)
             return state, out
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -55,11 +56,12 @@ class Subject:
         """From prompts on the host to the first logits, as `generate` does it."""
         prompts = list(self._tokens(batch, length))
         launch = functools.partial(generation.prefill, self.model, prompts, room=DECODE_STEPS)
-        jax.clear_caches()  # Lengths share their pieces' program, and each row reports on it.
         padded = generation.bucket(length)
         state = jax.eval_shape(lambda: self.model.init_state(batch, padded + DECODE_STEPS))
         piece = self._tokens(batch, min(padded, generation.PREFILL_PIECE))
-        _, figures = compile_measured(generation.prefill_piece, self.model, state, piece, piece)
+        _, figures = compile_measured(
+            _retraced(generation.prefill_piece), self.model, state, piece, piece
+        )
         yield Contender(
             self._row("prefill", batch, length) | figures,
             launch,
@@ -76,7 +78,7 @@ class Subject:
 
         def steps(state: Any, model: LanguageModel, logits: jax.Array) -> tuple:
             key, no_stops = jax.random.key(0), np.zeros(0, np.int32)
-            tokens, _, final = generation.decode(
+            tokens, _, final = inspect.unwrap(generation.decode)(
                 model, state, logits, key, DECODE_STEPS + 1, no_stops, Sampler(), DECODE_STEPS + 1
             )
             # Counters are rewound, so that every call decodes at the same position.
@@ -128,6 +130,11 @@ def training(preset: str) -> Iterator[Contender]:
         threaded(compiled, *args),
         flops=batch * length * training_flops(trainer.blueprint, length),
     )
+
+
+def _retraced(function: Any) -> Any:
+    """A fresh copy of a jitted function, so that every row pays for its own compilation."""
+    return jax.jit(functools.partial(inspect.unwrap(function)), donate_argnames="state")
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """The entry point of Taylor linear attention."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -93,11 +93,10 @@ def measure_error(
     def run(name: str, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple:
         attend = functools.partial(taylor_attention, implementation=name, interpret=interpret)
         plain, _ = attend(q, k, v)
-        state = init_taylor_state(batch, heads, dim, value_dim)
+        state: Any = init_taylor_state(batch, heads, dim, value_dim)
         decay = jnp.array([-0.1, -0.001])
         first, state = attend(q, k, v, state=state, segment_ids=ids, numerator_log_decay=decay)
         token, state = attend(q[:, :1], k[:, :1], v[:, :1], state=state, numerator_log_decay=decay)
-        assert state is not None
         return plain, first, token, state.moments
 
     candidate, oracle = (functools.partial(run, n) for n in (name, trusted))

@@ -158,6 +158,7 @@ def _scan_forward(
         reciprocal = 1 / sums[:, :, -1:]
         return (memory, chunk.write(out, sums[:, :, :-1] * reciprocal)), reciprocal
 
+    reciprocal: jax.Array
     (final, out), reciprocal = lax.scan(step, (memory, jnp.zeros_like(qkv[2])), chunks)
     return (out, final), (qkv, memory, chunks, log_decay, out, reciprocal)
 

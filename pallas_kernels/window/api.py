@@ -1,7 +1,7 @@
 """The entry point of causal softmax attention, with or without a window."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from pallas_kernels.errors import UserError
 from pallas_kernels.precision import check_dtypes
 from pallas_kernels.window.ring import Ring
 
-WINDOW = Operation("pallas_kernels.window", fused={})
+WINDOW = Operation("pallas_kernels.window", fused={"cudnn": ("hopper", "gpu")})
 
 
 class WindowState(NamedTuple):
@@ -67,7 +67,7 @@ def window_attention(
         state: from `init_window_state` or an earlier call. None keeps no state. A document that
             outgrows full attention's state raises, or under `jit` gives NaN.
         segment_ids: [batch, time]. 0 is padding; a change between other ids starts afresh.
-        implementation: `auto`, `reference` or `xla`.
+        implementation: `auto`, `reference`, `xla` or `cudnn`.
         interpret: runs a named fused kernel on the CPU.
 
     Returns:
@@ -142,7 +142,9 @@ def measure_error(
         attend = functools.partial(window_attention, implementation=name, interpret=interpret)
         if plain:
             return attend(q, k, v, window=None), attend(q, k, v, window=window)
-        state = init_window_state(batch, 1, dim, window=window, value_dim=value_dim, dtype=dtype)
+        state: Any = init_window_state(
+            batch, 1, dim, window=window, value_dim=value_dim, dtype=dtype
+        )
         ids = comparison.sample_segments(length)
         first, state = attend(q, k, v, window=window, state=state, segment_ids=ids)
         token, _ = attend(q[:, :1], k[:, :1], v[:, :1], window=window, state=state)

@@ -173,6 +173,7 @@ def _backward(band: _Band, saved: tuple, d_out: jax.Array) -> tuple:
         return (dk, dv), dq.astype(q.dtype)
 
     zeros = tuple(jnp.zeros(x.shape, jnp.float32) for x in (k, v))
+    dq: jax.Array
     (dk, dv), dq = lax.scan(pull_block, zeros, (jnp.arange(len(q)), q, out, log_total, d_out))
     return dq, dk.astype(k.dtype), dv.astype(v.dtype), None
 

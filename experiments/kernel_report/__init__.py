@@ -1,0 +1,1 @@
+"""What the real compilers make of each kernel, with no device."""

@@ -1,0 +1,64 @@
+"""Each experiment runs from end to end at its smallest scale."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from experiments.bigram import bigram_loss
+from tests.cli.commands import write_text
+
+
+def smoke(name, workdir, *args):
+    command = [sys.executable, "-m", f"experiments.{name}", "--scale=smoke", "--json"]
+    done = subprocess.run(
+        [*command, f"--workdir={workdir}", *args], stdout=subprocess.PIPE, check=True
+    )
+    result = json.loads(done.stdout)
+    assert json.loads((workdir / "results.json").read_text())["rows"] == result["rows"]
+    return result
+
+
+@pytest.mark.parametrize("previous", range(5))
+def test_the_bigram_model_is_a_distribution(previous):
+    text = np.random.default_rng(0).integers(4, size=12)  # Token 4 is never seen.
+    total = sum(np.exp(-bigram_loss(text, np.array([token]), 5, previous)) for token in range(5))
+    assert total == pytest.approx(1)
+
+
+def test_the_bigram_model_finds_a_chains_entropy():
+    text = np.cumsum(np.random.default_rng(0).integers(2, size=20_000)) % 7
+    assert bigram_loss(text[:15_000], text[15_000:], 7, 0) == pytest.approx(np.log(2), abs=0.01)
+
+
+@pytest.mark.slow
+def test_bigram(tmp_path):
+    text = write_text(tmp_path)
+    result = smoke("bigram", tmp_path, f"--data={text}", f"--eval_data={text}")
+    assert result["held_out_tokens"] == text.stat().st_size + 1
+    assert all(0 < row["loss"] < np.log(264) for row in result["rows"])
+
+
+@pytest.mark.slow
+def test_repeats_compares_models_of_equal_size(tmp_path):
+    first, second = smoke("repeats", tmp_path)["rows"]
+    assert first["parameters"] == second["parameters"]
+    assert (tmp_path / "repeats.png").exists()
+
+
+@pytest.mark.slow
+def test_throughput_rows_are_complete_and_accurate(tmp_path):
+    result = smoke("throughput", tmp_path)
+    assert {row["phase"] for row in result["rows"]} == {
+        "forward",
+        "gradient",
+        "decode",
+        "prefill",
+        "train",
+    }
+    for row in result["rows"]:
+        assert row["backend"] and min(row["compile_s"], row["steady_s"], row["floor_ratio"]) > 0
+        assert row["phase"] == "train" or row["error"] < 1e-4
+    assert len(result["plots"]) == 2
