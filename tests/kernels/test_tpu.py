@@ -58,8 +58,8 @@ def test_vmap_and_checkpoint():
 
 @pytest.fixture
 def two_cores(monkeypatch):
-    interpreter = dataclasses.replace(scan.INTERPRETER, num_cores_or_threads=2)
-    monkeypatch.setattr(scan, "INTERPRETER", interpreter)
+    interpreter = dataclasses.replace(scan.TPU_INTERPRETER, num_cores_or_threads=2)
+    monkeypatch.setattr(scan, "TPU_INTERPRETER", interpreter)
     monkeypatch.setattr(scan, "MAX_CHUNKS_PER_BLOCK", 1)
     yield
     pltpu.reset_tpu_interpret_mode_state()

@@ -16,7 +16,7 @@ into strips, each an independent head with the same queries and keys.
     chunk.py                  causality, documents and decay
     walk.py                   the grid, and the copies to and from the chip
     tiles.py                  registers, shared memory and `wgmma`
-    interpreter.py            the same kernels on a CPU
+    launch.py                 the settings of the compiler and the interpreter
 """
 
 import functools

@@ -17,10 +17,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.interpreter import without_effects
 from pallas_kernels.taylor.features import Moments
 from pallas_kernels.taylor.hopper import tiles
 from pallas_kernels.taylor.hopper.chunk import Chunk, place_tokens
-from pallas_kernels.taylor.hopper.interpreter import interpreted
+from pallas_kernels.taylor.hopper.launch import make_kernel
 from pallas_kernels.taylor.hopper.sums import FEATURES, PADDED_FEATURES, Sums, selectors
 from pallas_kernels.taylor.hopper.tiles import CHUNK, DIM, ROWS, Ref
 
@@ -97,21 +98,17 @@ def walk(
         "selectors": tiles.shared((2, PADDED_FEATURES, DIM), v.dtype, DIM),
         "selectors_arrival": plgpu.Barrier(),
     }
-    make_kernel = functools.partial(
-        plgpu.kernel,
+    kernel = make_kernel(
         functools.partial(_kernel, step, chunks, reverse),
         out_type=(targets, final_type),
         scratch_types=scratch,
         grid=(batch, heads, strips),
         grid_names=GRID,
         kernel_name=name,
-        # Lane semantics takes the layouts as written, where the default searches for them.
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
-        ),
+        interpret=interpret,
     )
     args = sources, sums, lengths, log_decay, jnp.asarray(selectors(), v.dtype)
-    results, final = interpreted(make_kernel, *args) if interpret else make_kernel()(*args)
+    results, final = (without_effects(kernel) if interpret else kernel)(*args)
     results = jax.tree.map(functools.partial(_resize_time, length=length), results)
     return results, None if final is None else _resize_sums(final, FEATURES, width)
 

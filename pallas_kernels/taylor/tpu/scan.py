@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.taylor.tpu.interpreter import INTERPRETER, without_effects
+from pallas_kernels.interpreter import TPU_INTERPRETER, without_effects
 from pallas_kernels.taylor.tpu.legs import Context, make_legs
 from pallas_kernels.taylor.tpu.tiles import CHUNK, FEATURES, PACKED_ROWS
 
@@ -99,7 +99,7 @@ def scan_blocks(
         out_specs=(state_spec, jax.tree.map(per_token, outputs)),
         scratch_shapes=[pltpu.VMEM(state_shape, jnp.float32)],
         compiler_params=pltpu.CompilerParams(dimension_semantics=GRID_SEMANTICS),
-        interpret=INTERPRETER if interpret else False,
+        interpret=TPU_INTERPRETER if interpret else False,
         name=name,
     )
     return (without_effects(call) if interpret else call)(state, inputs, context)
