@@ -36,7 +36,7 @@ class TaylorConfig:
     feature_dim: int = 16
     decay: bool = False
     decay_exponent: float = -3.0
-    implementation: Literal["auto", "reference", "xla", "tpu", "hopper"] = "auto"
+    implementation: Literal["auto", "reference", "xla", "tpu", "hopper", "triton"] = "auto"
     interpret: bool = False
 
     def __post_init__(self) -> None:

@@ -14,7 +14,10 @@ from pallas_kernels.errors import UserError
 from pallas_kernels.precision import check_dtypes
 from pallas_kernels.taylor.features import Moments, feature_count, zero_moments
 
-TAYLOR = Operation("pallas_kernels.taylor", fused={"tpu": ("tpu",), "hopper": ("hopper",)})
+TAYLOR = Operation(
+    "pallas_kernels.taylor",
+    fused={"tpu": ("tpu",), "hopper": ("hopper",), "triton": ("gpu", "hopper")},
+)
 
 
 class TaylorState(NamedTuple):
@@ -53,7 +56,7 @@ def taylor_attention(
         state: from `init_taylor_state` or an earlier call. None keeps no state.
         segment_ids: [batch, time]. 0 is padding; a change between other ids starts afresh.
         numerator_log_decay: [heads], ln γ, at most 0. A constant.
-        implementation: `auto`, `reference`, `xla`, `tpu` or `hopper`.
+        implementation: `auto`, `reference`, `xla`, `tpu`, `hopper` or `triton`.
         interpret: runs a named fused kernel on the CPU.
 
     Returns:

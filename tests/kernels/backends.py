@@ -11,12 +11,19 @@ TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 2e-2}
 OLDEST_INTERPRETER = {"hopper": (0, 12)}
 
 
+def case(name, dtype):
+    """A suite's parameters. Triton's are marked, because it is an optional install."""
+    return pytest.param(name, dtype, marks=[pytest.mark.triton] if name == "triton" else [])
+
+
 def options(operation, name):
     """Keywords that run a back end: on its own hardware if present, else interpreted."""
     if name not in operation.fused:
         return {"implementation": name}
     if jax.__version_info__ < OLDEST_JAX_FOR_FUSED:
         pytest.skip("fused kernels need a newer JAX")
+    if name == "triton":
+        pytest.importorskip("jax_triton", exc_type=ImportError)
     family = target_chip().family
     if family in operation.fused[name]:
         return {"implementation": name}

@@ -12,6 +12,7 @@ from pallas_kernels.taylor.api import TAYLOR
 from tests.kernels.backends import (
     TOLERANCE,
     assert_close,
+    case,
     in_float64,
     in_pieces,
     normal,
@@ -26,12 +27,13 @@ TYPES = {
     "xla": ["float32", "bfloat16", "float16"],
     "tpu": ["float32", "bfloat16"],
     "hopper": ["bfloat16"],
+    "triton": ["float32", "float16"],
 }
 every_type = pytest.mark.parametrize(
-    "name, dtype", [(name, dtype) for name, dtypes in TYPES.items() for dtype in dtypes]
+    "name, dtype", [case(name, dtype) for name, dtypes in TYPES.items() for dtype in dtypes]
 )
 every_backend = pytest.mark.parametrize(
-    "name, dtype", [(name, dtypes[0]) for name, dtypes in TYPES.items()]
+    "name, dtype", [case(name, dtypes[0]) for name, dtypes in TYPES.items()]
 )
 
 
