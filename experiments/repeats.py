@@ -1,7 +1,8 @@
 """Do the Taylor layers do work? Trains with and without them on passages that repeat.
 
-Each sequence is one random passage, several times over. The passage is longer than the windows
-and convolutions can reach together, so only a global mixer can predict its repeats.
+Each sequence is one random passage, several times over. Held-out passages are longer than the
+windows and convolutions can reach together, so only a global mixer can predict their repeats.
+Training has shorter ones too, which teach both models to copy.
 """
 
 import json
@@ -34,18 +35,21 @@ class Scale(NamedTuple):
 
 SCALES = {
     "smoke": Scale(16, 2, 3, 8),
-    "laptop": Scale(16, 4, 800, 16),
+    "laptop": Scale(24, 3, 800, 16),
     "paper": Scale(128, 4, 20_000, 64),
 }
 
 
-def passages(scale: Scale, count: int, seed: int) -> np.ndarray:
-    passage = np.random.default_rng(seed).integers(WORDS, size=(count, scale.passage))
-    return np.tile(passage, (1, scale.copies))
+def passages(scale: Scale, count: int, shortest: int, seed: int) -> np.ndarray:
+    """Rows of one length, each a passage of `shortest` to `scale.passage` words, repeated."""
+    rng = np.random.default_rng(seed)
+    words = rng.integers(WORDS, size=(count, scale.passage))
+    periods = rng.integers(shortest, scale.passage + 1, size=(count, 1))
+    return np.take_along_axis(words, np.arange(scale.passage * scale.copies) % periods, axis=1)
 
 
 def tokenizer_json() -> str:
-    """Reads the word `17` as id 17. Among unused ids, as with bytes, both models stall far longer."""
+    """Reads the word `17` as id 17."""
     vocabulary = {str(word): word for word in range(WORDS)} | {"<eos>": WORDS}
     model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<eos>"}
     return json.dumps(
@@ -67,10 +71,10 @@ def model(middle: str) -> ModelConfig:
 def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     scale = SCALES[values.scale]
     corpus, tokenizer = workdir / "passages.txt", workdir / "tokenizer.json"
-    lines = passages(scale, scale.steps * scale.batch_size, seed=0)
+    lines = passages(scale, scale.steps * scale.batch_size, shortest=2, seed=0)
     corpus.write_text("".join(" ".join(map(str, line)) + "\n" for line in lines))
     tokenizer.write_text(tokenizer_json())
-    held_out = jax.numpy.asarray(passages(scale, 256, seed=1))
+    held_out = jax.numpy.asarray(passages(scale, 256, shortest=scale.passage, seed=1))
     length = held_out.shape[1]
     repeat = slice(scale.passage - 1, length - 1)
 

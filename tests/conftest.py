@@ -12,11 +12,7 @@ if os.environ["JAX_PLATFORMS"] == "cpu":
 os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="based-jax-tests-")
 atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 
-import jax  # noqa: E402
-
 from pallas_kernels.targets import OFFLINE_TPU_ENVIRONMENT  # noqa: E402
 
 if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ.update(OFFLINE_TPU_ENVIRONMENT)
-else:
-    jax.config.update("jax_default_matmul_precision", "highest")

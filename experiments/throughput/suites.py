@@ -117,11 +117,23 @@ def training_heats(scale: Scale) -> Iterator[Heat]:
         yield functools.partial(models.training, scale.training)
 
 
+def headline_heats(scale: Scale) -> Iterator[Heat]:
+    """BASED alone at the largest sizes: the few rows worth having when time is short."""
+    for gradient in (False, True):
+        case = Case("taylor", *scale.kernel_sizes[-1], scale.dtype)
+        yield functools.partial(kernels.parallel, case, gradient)
+    for phase, sizes in ("prefill", scale.prefills), ("decode", scale.decodes):
+        name = next(iter(sizes))
+        subject = models.Subject("BASED", name, models.pair(name)["BASED"])
+        yield functools.partial(getattr(subject, phase), *sizes[name][-1])
+
+
 BENCHMARKS = {
     "kernels": kernel_heats,
     "models": model_heats,
     "growth": growth_heats,
     "positions": position_heats,
     "training": training_heats,
+    "headline": headline_heats,
     "tiles": tile_heats,
 }

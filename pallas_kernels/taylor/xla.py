@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels.layout import materialised
 from pallas_kernels.precision import einsum_for
 from pallas_kernels.segments import PADDING
 from pallas_kernels.taylor.features import Moments, coefficients, factors, feature_count, monomials
@@ -83,10 +84,10 @@ class _Chunk(NamedTuple):
         """From [batch, time, heads, dim] to float32 [batch, heads, dim, chunk]."""
         x = lax.dynamic_slice_in_dim(x, self.start, self.documents.shape[-1], axis=1)
         # In two moves: a single one strides by whole pages, and thrashes a CPU's cache.
-        return _stored(x.swapaxes(1, 2)).astype(jnp.float32).mT
+        return materialised(x.swapaxes(1, 2)).astype(jnp.float32).mT
 
     def write(self, into: jax.Array, x: jax.Array) -> jax.Array:
-        x = _stored(_stored(x).mT.astype(into.dtype)).swapaxes(1, 2)
+        x = materialised(materialised(x).mT.astype(into.dtype)).swapaxes(1, 2)
         return lax.dynamic_update_slice_in_dim(into, x, self.start, axis=1)
 
 
@@ -110,7 +111,7 @@ class _Terms:
             return jnp.exp(log_decay[:, None, None] * jnp.maximum(steps, 0))
 
         def gate(passes: jax.Array, steps: jax.Array) -> jax.Array:
-            passes = _stored(passes.astype(jnp.float32))
+            passes = materialised(passes.astype(jnp.float32))
             if log_decay is None:
                 return passes
             is_numerator = jnp.arange(self.values.shape[2])[:, None] < self.v.shape[2]
@@ -122,7 +123,7 @@ class _Terms:
         self.decay = None if log_decay is None else decay(distance)
         # Stored as numbers: XLA would turn a fused mask into a select, which is slow on a CPU.
         visible = (distance >= 0) & (documents == documents.mT)
-        self.visible = _stored(visible.astype(jnp.float32))
+        self.visible = materialised(visible.astype(jnp.float32))
         self.scores = self.einsum("bhdj,bhdi->bhji", self.k * self.scale, self.q)
         self.weights = self.visible * (1 + self.scores * (1 + 0.5 * self.scores))
 
@@ -222,11 +223,6 @@ def _features_pullback(x: jax.Array, d_features: jax.Array, weights: np.ndarray)
         return d_features.at[:, :, index].get(mode="promise_in_bounds") * weight[:, None]
 
     return slope(dim) + sum(slope(j) * x[:, :, j : j + 1] for j in range(dim))
-
-
-def _stored(x: jax.Array) -> jax.Array:
-    """Makes XLA write `x` out in row-major order, rather than fuse it into its readers."""
-    return lax.optimization_barrier(x.ravel()).reshape(x.shape)
 
 
 def decode(

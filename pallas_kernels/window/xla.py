@@ -13,11 +13,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.layout import materialised
 from pallas_kernels.precision import einsum_for
 from pallas_kernels.window.ring import EMPTY, Ring
 
 LONGEST_SINGLE_TILE_WINDOW = 256
 WINDOW_BLOCK, FULL_BLOCK = 32, 128
+TILES = [{"block": size} for size in (32, 64, 128, 256)]
 # Finite, so that a tile with no visible key gives exp(0) rather than NaN before it is outweighed.
 MASKED = -1e30
 
@@ -35,23 +37,21 @@ def attend(
     window: int | None,
     *,
     interpret: bool = False,
+    block: int | None = None,
 ) -> jax.Array:
     """See `reference.attend`."""
     batch, length, heads, _ = q.shape
     keys, kv_heads = k.shape[1:3]
-    band = _Band.plan(length, keys, window)
+    band = _Band.plan(length, keys, window, block)
     if documents is None:
         documents = jnp.zeros((1, keys), jnp.int32)
     after = -length % band.block
 
-    def pad(x: jax.Array, before: int, fill: int = 0) -> jax.Array:
-        widths = [(0, 0), (before, after)] + [(0, 0)] * (x.ndim - 2)
-        return jnp.pad(x, widths, constant_values=fill)
+    def pad(x: jax.Array, fill: int = 0) -> jax.Array:
+        return jnp.pad(x, [(0, 0), (0, after)] + [(0, 0)] * (x.ndim - 2), constant_values=fill)
 
-    before = band.history - (keys - length)
-    q = pad(q, 0).reshape(batch, -1, band.block, kv_heads, heads // kv_heads, q.shape[-1])
-    q, documents = q.swapaxes(0, 1), pad(documents, before, EMPTY)
-    out = _banded(band, q, pad(k, before), pad(v, before), documents)
+    q = pad(q).reshape(batch, -1, band.block, kv_heads, heads // kv_heads, q.shape[-1])
+    out = _banded(band, q.swapaxes(0, 1), pad(k), pad(v), pad(documents, EMPTY))
     return out.swapaxes(0, 1).reshape(batch, -1, heads, v.shape[-1])[:, :length]
 
 
@@ -68,45 +68,46 @@ def decode(q: jax.Array, ring: Ring, *, interpret: bool = False) -> jax.Array:
 
 
 class _Band(NamedTuple):
-    """How the band is tiled. `history` keys, padding included, precede the first query's."""
+    """`block` queries meet `span` keys at a time. `history` keys precede the first query's."""
 
     block: int
     span: int
     window: int
     history: int
-    real_history: int
 
     @classmethod
-    def plan(cls, length: int, keys: int, window: int | None) -> "_Band":
-        window, real_history = min(window or keys, keys), keys - length
-        single_tile = window <= LONGEST_SINGLE_TILE_WINDOW
-        block = min(length, WINDOW_BLOCK if single_tile and 2 * window < keys else FULL_BLOCK)
-        if not single_tile:
-            return cls(block, FULL_BLOCK, window, real_history + FULL_BLOCK, real_history)
-        if length == block:
-            return cls(block, keys, window, real_history, real_history)
-        return cls(block, block + window, window, max(window, real_history), real_history)
+    def plan(cls, length: int, keys: int, window: int | None, block: int | None) -> "_Band":
+        window = min(window or keys, keys)
+        narrow = window <= LONGEST_SINGLE_TILE_WINDOW
+        block = min(length, block or (WINDOW_BLOCK if narrow and 2 * window < keys else FULL_BLOCK))
+        span = block + window if narrow else max(block, FULL_BLOCK)
+        return cls(block, min(span, keys + -length % block), window, keys - length)
 
     def fold_tiles(self, index: jax.Array, visit: Callable[..., Any], carry: Any) -> Any:
-        """Calls `visit(start of a tile, carry)` for the tiles of query block `index`."""
+        """Calls `visit(end of a tile, carry)` for the tiles of query block `index`."""
         stop = self.history + (index + 1) * self.block
-        carry = visit(stop - self.span, carry)
+        carry = visit(stop, carry)
         if self.window <= LONGEST_SINGLE_TILE_WINDOW:
             return carry
-        reach = self.block + jnp.minimum(self.window - 1, self.real_history + index * self.block)
-        count = -(-reach // self.span)
-        return lax.fori_loop(1, count, lambda n, c: visit(stop - (n + 1) * self.span, c), carry)
+        count = -(-jnp.minimum(self.block + self.window - 1, stop) // self.span)
+        return lax.fori_loop(1, count, lambda n, carry: visit(stop - n * self.span, carry), carry)
 
-    def tile(self, x: jax.Array, start: jax.Array) -> jax.Array:
-        return lax.dynamic_slice_in_dim(x, start, self.span, axis=1)
+    def start(self, stop: jax.Array) -> jax.Array:
+        """A tile that would begin before the first key slides forward; `mask` hides the excess."""
+        return jnp.maximum(stop - self.span, 0)
 
-    def visible(self, documents: jax.Array, index: jax.Array, start: jax.Array) -> jax.Array:
-        """[batch, 1, 1, query, key]."""
+    def tile(self, x: jax.Array, stop: jax.Array) -> jax.Array:
+        return lax.dynamic_slice_in_dim(x, self.start(stop), self.span, axis=1)
+
+    def mask(self, documents: jax.Array, index: jax.Array, stop: jax.Array) -> jax.Array:
+        """What to add to the scores, [batch, 1, 1, query, key]."""
         first = self.history + index * self.block
-        distance = first - start + jnp.arange(self.block)[:, None] - jnp.arange(self.span)
+        key = self.start(stop) + jnp.arange(self.span)
+        distance = first + jnp.arange(self.block)[:, None] - key
         queries = lax.dynamic_slice_in_dim(documents, first, self.block, axis=1)
-        same = queries[:, :, None] == self.tile(documents, start)[:, None, :]
-        return (same & (distance >= 0) & (distance < self.window))[:, None, None]
+        same = queries[:, :, None] == self.tile(documents, stop)[:, None, :]
+        visible = same & (distance >= 0) & (distance < self.window) & (key < stop)
+        return materialised(jnp.where(visible, 0, MASKED))[:, None, None]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -123,15 +124,15 @@ def _forward(band: _Band, q: jax.Array, k: jax.Array, v: jax.Array, documents: j
     def attend_block(inputs: tuple) -> tuple:
         index, queries = inputs
 
-        def visit(start: jax.Array, so_far: tuple | None) -> tuple:
-            scores = einsum("bihgd,bjhd->bhgij", queries, band.tile(k, start)) * scale
-            scores = jnp.where(band.visible(documents, index, start), scores, MASKED)
+        def visit(stop: jax.Array, so_far: tuple | None) -> tuple:
+            scores = einsum("bihgd,bjhd->bhgij", queries, band.tile(k, stop)) * scale
+            scores += band.mask(documents, index, stop)
             peak = scores.max(axis=-1, keepdims=True)
             if so_far is not None:
                 peak = jnp.maximum(peak, so_far[0])
             weights = jnp.exp(scores - peak)
             total = weights.sum(axis=-1, keepdims=True)
-            out = einsum("bhgij,bjhd->bhgid", weights.astype(v.dtype), band.tile(v, start))
+            out = einsum("bhgij,bjhd->bhgid", weights.astype(v.dtype), band.tile(v, stop))
             if so_far is None:
                 return peak, total, out
             shrink = jnp.exp(so_far[0] - peak)
@@ -148,25 +149,26 @@ def _backward(band: _Band, saved: tuple, d_out: jax.Array) -> tuple:
     q, k, v, documents, out, log_total = saved
     einsum, scale = einsum_for(q.dtype), q.shape[-1] ** -0.5
 
-    def add_tile(x: jax.Array, start: jax.Array, update: jax.Array) -> jax.Array:
-        return lax.dynamic_update_slice_in_dim(x, band.tile(x, start) + update, start, axis=1)
+    def add_tile(x: jax.Array, stop: jax.Array, update: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(
+            x, band.tile(x, stop) + update, band.start(stop), axis=1
+        )
 
     def pull_block(dk_dv: tuple, inputs: tuple) -> tuple:
         index, queries, out, log_total, d_out = inputs
         baseline = jnp.moveaxis((d_out.astype(jnp.float32) * out).sum(-1, keepdims=True), 1, 3)
 
-        def visit(start: jax.Array, gradients: tuple) -> tuple:
+        def visit(stop: jax.Array, gradients: tuple) -> tuple:
             dq, dk, dv = gradients
-            keys, values = band.tile(k, start), band.tile(v, start)
+            keys, values = band.tile(k, stop), band.tile(v, stop)
             scores = einsum("bihgd,bjhd->bhgij", queries, keys) * scale
-            visible = band.visible(documents, index, start)
-            weights = jnp.exp(jnp.where(visible, scores - log_total, MASKED))
+            weights = jnp.exp(scores + band.mask(documents, index, stop) - log_total)
             d_weights = einsum("bihgd,bjhd->bhgij", d_out, values)
             d_scores = (weights * (d_weights - baseline) * scale).astype(q.dtype)
             return (
                 dq + einsum("bhgij,bjhd->bihgd", d_scores, keys),
-                add_tile(dk, start, einsum("bhgij,bihgd->bjhd", d_scores, queries)),
-                add_tile(dv, start, einsum("bhgij,bihgd->bjhd", weights.astype(q.dtype), d_out)),
+                add_tile(dk, stop, einsum("bhgij,bihgd->bjhd", d_scores, queries)),
+                add_tile(dv, stop, einsum("bhgij,bihgd->bjhd", weights.astype(q.dtype), d_out)),
             )
 
         dq, dk, dv = band.fold_tiles(index, visit, (jnp.zeros(queries.shape, jnp.float32), *dk_dv))
