@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from based_jax.mixers.base import Mixer
 from based_jax.sharding import per_shard
 from pallas_kernels import init_window_state, segments, window_attention
 from pallas_kernels.errors import UserError
+from pallas_kernels.sequence import preceding_tokens
 from pallas_kernels.window.api import WindowState
 
 
@@ -36,7 +37,7 @@ class AttentionConfig:
     kv_heads: int | None = None
     rotary_fraction: float = 1.0
     rotary_base: float = 10_000.0
-    implementation: Literal["auto", "reference", "xla", "cudnn"] = "auto"
+    implementation: Literal["auto", "reference", "xla", "tpu", "cudnn"] = "auto"
     interpret: bool = False
 
     def __post_init__(self) -> None:
@@ -106,20 +107,30 @@ class Attention(Mixer, kind="attention", config=AttentionConfig):
         *,
         segment_ids: jax.Array | None = None,
     ) -> tuple[jax.Array, WindowState | None]:
-        config = self.config
-        q = split_heads(self.query(x), config.heads)
+        q = split_heads(self.query(x), self.config.heads)
         k, v = (split_heads(p(x), self.kv_heads) for p in (self.key, self.value))
-        if self.rotary_dim:
-            position = _positions(x, state, segment_ids)
-            q, k = (rotate(a, position, self.rotary_dim, config.rotary_base) for a in (q, k))
-        kernel = functools.partial(
-            window_attention,
-            window=self.window,
-            implementation=config.implementation,
-            interpret=config.interpret,
-        )
-        y, state = per_shard(kernel, (q, k, v), state, segment_ids)
+        before = self._state_before if self.sequence_parallel else None
+        y, state = per_shard(self._attend, (q, k, v), state, segment_ids, state_before=before)
         return self.out(merge_heads(y)), state
+
+    def _attend(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, **context: Any
+    ) -> tuple[jax.Array, Any]:
+        config = self.config
+        if self.rotary_dim:
+            position = _positions(q, **context)
+            q, k = (rotate(a, position, self.rotary_dim, config.rotary_base) for a in (q, k))
+        kernel: Any = {"implementation": config.implementation, "interpret": config.interpret}
+        return window_attention(q, k, v, window=self.window, **kernel, **context)
+
+    def _state_before(
+        self, axis: str, *qkv: jax.Array, segment_ids: jax.Array | None
+    ) -> WindowState:
+        """Positions restart at the edge, which is harmless: rotary scores see only distances."""
+        assert self.window is not None
+        (q, k, v), ids = preceding_tokens(qkv, segment_ids, self.window - 1, axis)
+        empty = init_window_state(len(k), *k.shape[2:], window=self.window, dtype=k.dtype)
+        return self._attend(q, k, v, state=empty, segment_ids=ids)[1]
 
     def mixing_flops(self, length: int) -> float:
         keys = min(self.window or length, (length + 1) / 2)
@@ -131,6 +142,8 @@ class Attention(Mixer, kind="attention", config=AttentionConfig):
 
 class WindowAttention(Attention, kind="window", config=WindowConfig):
     """`Attention` over the last `window` tokens. Its state is a ring of fixed size."""
+
+    sequence_parallel = True
 
 
 def rotate(x: jax.Array, position: jax.Array, rotary_dim: int, base: float) -> jax.Array:

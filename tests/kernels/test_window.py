@@ -24,6 +24,7 @@ from tests.kernels.backends import (
 TYPES = {
     "reference": ["float32", "bfloat16", "float16"],
     "xla": ["float32", "bfloat16", "float16"],
+    "tpu": ["float32", "bfloat16"],
 }
 every_type = pytest.mark.parametrize(
     "name, dtype", [(name, dtype) for name, dtypes in TYPES.items() for dtype in dtypes]
