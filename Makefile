@@ -8,7 +8,7 @@ UV := .tools/bin/uv
 SYNC = $(UV) sync --quiet --locked --python "$(PYTHON)"
 BIN := $(VENV)/bin
 
-.PHONY: demo install test test-slow test-compilers lint
+.PHONY: demo install test test-slow test-sharded test-compilers lint
 
 demo: install
 	$(BIN)/based train --config=demo --workdir=runs/demo
@@ -24,10 +24,13 @@ test: install
 test-slow: install
 	$(BIN)/pytest -n 2 -m slow
 
+test-sharded: install
+	JAX_NUM_CPU_DEVICES=8 $(BIN)/pytest -m sharded
+
 # In an environment of its own, so that ordinary runs never load libtpu.
 test-compilers: $(UV)
 	UV_PROJECT_ENVIRONMENT=.venv-compilers $(SYNC) --group compilers
-	JAX_PLATFORMS=cpu .venv-compilers/bin/pytest -m compilers
+	JAX_PLATFORMS=cpu .venv-compilers/bin/pytest -m "compilers or triton"
 
 lint: install
 	$(BIN)/ruff check

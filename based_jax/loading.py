@@ -80,7 +80,7 @@ def _convert(files: CheckpointFiles) -> tuple[ModelConfig, dict[str, np.ndarray]
 
 
 def _load_run(files: CheckpointFiles, dtype: ComputeType | None, mesh: Mesh) -> Stored:
-    from based_jax.training.checkpoints import Checkpoints
+    from based_jax.training.checkpoints import restore_newest
     from based_jax.training.run_folder import RunFolder
 
     run = RunFolder(files.folder)
@@ -91,12 +91,10 @@ def _load_run(files: CheckpointFiles, dtype: ComputeType | None, mesh: Mesh) -> 
         name: jax.ShapeDtypeStruct(blueprint.shapes[name].shape, np.float32, sharding=sharding)
         for name, sharding in blueprint.shardings(mesh).items()
     }
-    restored = None
-    if run.has_checkpoint():
-        restored = Checkpoints(run.checkpoints).restore_newest({"weights": abstract})
+    restored = restore_newest(run.checkpoints, {"weights": abstract})
     if restored is None:
         raise UserError(f"the run {files.source} has no checkpoint yet; train it further")
-    return Stored(blueprint.build(restored[1]["weights"]), config.data)
+    return Stored(blueprint.build(restored.arrays["weights"]), config.data)
 
 
 def _blueprint(config: ModelConfig, dtype: ComputeType | None) -> Blueprint:

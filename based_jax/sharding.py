@@ -4,12 +4,13 @@ Modules know only the logical names. With no mesh in use, or one that lacks the 
 below, everything here does nothing.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 
 RULES: dict[str, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
@@ -53,32 +54,55 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, spec) if any(spec) else x
 
 
+def replicate(x: jax.Array) -> jax.Array:
+    """Gives every device the whole of a result, so that any host can read it."""
+    if AxisType.Auto not in jax.sharding.get_abstract_mesh().axis_types:
+        return x
+    return jax.lax.with_sharding_constraint(x, PartitionSpec())
+
+
+def mesh_of(x: jax.Array) -> contextlib.AbstractContextManager:
+    """Puts to use the mesh that `x` is spread over, if there is one."""
+    mesh = getattr(getattr(x, "sharding", None), "mesh", None)
+    return (
+        jax.set_mesh(mesh) if isinstance(mesh, Mesh) and mesh.size > 1 else contextlib.nullcontext()
+    )
+
+
 def per_shard(
     kernel: Callable[..., tuple[jax.Array, Any]],
     arrays: Sequence[jax.Array],
     state: Any,
     segment_ids: jax.Array | None,
+    /,
+    *,
+    state_before: Callable[..., Any] | None = None,
     **per_head: jax.Array | None,
 ) -> tuple[jax.Array, Any]:
     """Runs `kernel` on each device's own rows and heads: fused kernels cannot be partitioned.
 
-    `arrays` are [batch, time, heads, ...], the state's leaves [batch] or [batch, heads, ...],
-    and `per_head` arguments [heads].
+    `arrays` are [batch, time, heads, ...], the state's leaves [batch] or [batch, heads, ...], and
+    `per_head` arguments [..., heads]. With no state, time is split too if there is a
+    `state_before(axis, *arrays, segment_ids=, **per_head)` to start each device's stretch.
     """
+    sizes = (*arrays[0].shape[:2], min(x.shape[2] for x in arrays))
+    split_time = state is None and state_before is not None
+    spec = partition(sizes, ("batch", "time" if split_time else None, "heads"))
+    rows, time, heads = spec
 
     def run(arrays: Any, state: Any, segment_ids: Any, per_head: Any) -> tuple[jax.Array, Any]:
-        return kernel(*arrays, state=state, segment_ids=segment_ids, **per_head)
+        if time is None or state_before is None:
+            return kernel(*arrays, state=state, segment_ids=segment_ids, **per_head)
+        state = state_before(time, *arrays, segment_ids=segment_ids, **per_head)
+        return kernel(*arrays, state=state, segment_ids=segment_ids, **per_head)[0], None
 
-    batch = arrays[0].shape[0]
-    heads = min(x.shape[2] for x in arrays)
-    rows, columns = partition((batch, heads), ("batch", "heads"))
-    if not (rows or columns):
+    if not any(spec):
         return run(arrays, state, segment_ids, per_head)
-    spec = PartitionSpec(rows, None, columns)
-    state_spec = jax.tree.map(lambda x: PartitionSpec(*(rows, columns)[: x.ndim]), state)
+    state_spec = jax.tree.map(lambda x: PartitionSpec(*(rows, heads)[: x.ndim]), state)
+    head_spec = jax.tree.map(lambda x: PartitionSpec(*[None] * (x.ndim - 1), heads), per_head)
     return jax.shard_map(
         run,
-        in_specs=(spec, state_spec, PartitionSpec(rows), PartitionSpec(columns)),
+        in_specs=(spec, state_spec, PartitionSpec(rows, time), head_spec),
         out_specs=(spec, state_spec),
         check_vma=False,
     )(arrays, state, segment_ids, per_head)

@@ -4,6 +4,7 @@ import json
 import os
 from typing import Any
 
+import fsspec
 from etils import epath
 
 from pallas_kernels.errors import UserError
@@ -17,7 +18,26 @@ def is_remote(path: str | os.PathLike) -> bool:
 
 def resolve(path: str | os.PathLike) -> epath.Path:
     """An absolute local path, or a remote one unchanged."""
-    return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+    if not is_remote(path):
+        return epath.Path(os.path.abspath(os.path.expanduser(path)))
+    scheme = str(path).partition("://")[0]
+    if scheme != "gs":
+        raise UserError(f"{path} is neither a local path nor gs://; copy it to one")
+    try:
+        fsspec.get_filesystem_class(scheme)
+    except ImportError:
+        raise UserError(f"{path} needs gcsfs; install the `gcs` extra") from None
+    return epath.Path(path)
+
+
+def read_fresh(path: epath.Path) -> bytes | None:
+    """A small remote object as it is now, past any cache, or None if there is none."""
+    filesystem, inner = fsspec.url_to_fs(str(path))
+    filesystem.invalidate_cache()
+    try:
+        return filesystem.cat_file(inner)
+    except FileNotFoundError:
+        return None
 
 
 def write_atomically(path: epath.Path, content: str | bytes) -> None:

@@ -52,8 +52,8 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     result = train(dataclasses.replace(config, data=data), workdir / "run")
 
     tokenizer = load_tokenizer(workdir / "run")
-    sources = (open_source(paths, tokenizer, held_out=False) for paths in (data.train, data.eval))
-    seen, held_out = (source.read(0, len(source))[0] for source in sources)
+    sources = (open_source(paths, tokenizer) for paths in (data.train, data.eval))
+    seen, held_out = (source.tokens(0, len(source)) for source in sources)
     losses = {
         "BASED": result["eval_loss"],
         "bigram": bigram_loss(seen, held_out, tokenizer.vocab_size, tokenizer.eos_id),

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
     from based_jax.config.schema import Config
 
 
@@ -26,3 +28,30 @@ def define_checkpoint(values: flags.FlagValues) -> None:
     flags.DEFINE_enum(
         "dtype", None, ["float32", "bfloat16"], "The type to compute in, if not its own.", values
     )
+    flags.DEFINE_multi_string("set", [], "The mesh, such as mesh.tensor=4.", values)
+    define_hosts(values)
+
+
+def define_hosts(values: flags.FlagValues) -> None:
+    flags.DEFINE_enum(
+        "cluster", None, ["tpu", "slurm"], "Finds the other hosts of such a job.", values
+    )
+    flags.DEFINE_string("coordinator", None, "HOST:PORT of process 0, to name it yourself.", values)
+    for name, text in ("num_processes", "How many there are."), ("process_id", "Which this is."):
+        flags.DEFINE_integer(name, None, f"With --coordinator. {text}", 0, flag_values=values)
+
+
+def connect_hosts(values: flags.FlagValues) -> None:
+    from based_jax import hosts
+
+    hosts.connect(values.cluster, values.coordinator, values.num_processes, values.process_id)
+
+
+def read_mesh(values: flags.FlagValues) -> "Mesh":
+    """Joins the other hosts, and arranges all their devices as `--set` says."""
+    from based_jax.config.loading import mesh_config
+    from based_jax.mesh import make_mesh
+
+    config = mesh_config(values.set)
+    connect_hosts(values)
+    return make_mesh(config)

@@ -12,11 +12,17 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer(
         "length", None, "Tokens in the state; data.length if unset.", 1, flag_values=values
     )
+    text = "Compiles the training step for absent devices, such as v5e:16x16 or h100:8."
+    flags.DEFINE_string("target", None, text, values)
 
 
 def run(values: flags.FlagValues) -> dict[str, Any]:
+    import jax
+
     from based_jax.model.weights import Blueprint
 
+    # Describing needs no accelerator, and must not take one from a run or wait for a pod.
+    jax.config.update("jax_platforms", "cpu")
     config = common.read_config(values)
     length = values.length or config.data.length
     blueprint, names = Blueprint(config.model), config.model.layer_names
@@ -33,10 +39,15 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
         for index, name in enumerate(names)
         if name not in names[:index]
     ]
-    return {
+    description = {
         "parameters": blueprint.parameters,
         "state_bytes": sum(state_bytes),
         "length": length,
         "layers": list(names),
         "mixers": mixers,
     }
+    if values.target is None:
+        return description
+    from based_jax.training.rehearsal import rehearse
+
+    return description | rehearse(config, values.target)

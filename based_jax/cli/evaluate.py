@@ -13,6 +13,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string(
         "data", [], "Text to score. Without it, the run's own held-out data.", values
     )
+    flags.DEFINE_string("text_field", None, "The key or column that holds the text.", values)
     for name, default, text in (
         ("length", None, "Tokens of context; the training length if unset."),
         ("batch_size", 8, "Sequences scored at once."),
@@ -22,23 +23,22 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> dict[str, Any]:
-    from based_jax.config.schema import MeshConfig
+    from based_jax import hosts
     from based_jax.data.batches import HeldOut, Sequences
     from based_jax.data.sources import open_source
     from based_jax.evaluation.perplexity import perplexity
     from based_jax.loading import load_stored, load_tokenizer
-    from based_jax.mesh import make_mesh
     from pallas_kernels.errors import UserError
 
-    mesh = make_mesh(MeshConfig())
+    mesh = common.read_mesh(values)
     model, data = load_stored(values.checkpoint, dtype=values.dtype, mesh=mesh)
     paths = values.data or data.eval
     if data.train and not paths:
         raise UserError("the run was trained with no held-out data; give --data")
     tokenizer = load_tokenizer(values.checkpoint)
     data = dataclasses.replace(data, length=values.length or data.length)
-    sequences = Sequences(
-        open_source(paths, tokenizer, held_out=True), data, model.config.vocab_size
-    )
+    field = values.text_field or data.text_field
+    source = open_source(paths, tokenizer, text_field=field, held_out=True)
+    sequences = Sequences(source, data, model.config.vocab_size)
     held_out = HeldOut(sequences, tokenizer.eos_id, values.max_tokens)
-    return perplexity(model, held_out, mesh, values.batch_size, progress=True)
+    return perplexity(model, held_out, mesh, values.batch_size, progress=hosts.is_first())

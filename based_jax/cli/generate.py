@@ -27,7 +27,7 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
 
     from based_jax import generate, load, load_tokenizer
 
-    model = load(values.checkpoint, dtype=values.dtype)
+    model = load(values.checkpoint, dtype=values.dtype, mesh=common.read_mesh(values))
     tokenizer = load_tokenizer(values.checkpoint)
     new_ids = generate(
         model,

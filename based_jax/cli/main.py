@@ -13,6 +13,7 @@ COMMANDS = {
     "train": ("train", "Train a model, or resume a run."),
     "eval": ("evaluate", "Measure a checkpoint's perplexity."),
     "generate": ("generate", "Continue a prompt."),
+    "prepare": ("prepare", "Tokenise a corpus into a token store."),
     "describe": ("describe", "Count a config's parameters and state."),
     "doctor": ("doctor", "List the devices, and check each kernel on them."),
 }
@@ -59,7 +60,7 @@ def run_program(
     except flags.Error as error:
         return _fail(program, f"{str(error).rstrip('.')}; see {program} --help")
 
-    from based_jax import runtime
+    from based_jax import hosts, runtime
     from pallas_kernels.errors import UserError
 
     runtime.configure()
@@ -69,6 +70,8 @@ def run_program(
         return _fail(program, str(error))
     except KeyboardInterrupt:
         return 130
+    if not hosts.is_first():
+        return 0
     print(json.dumps(_finite(result)) if values.json else _readable(result))
     return int(result.get("ok") is False)
 

@@ -14,9 +14,15 @@ def define_flags(values: flags.FlagValues) -> None:
         "workdir", None, "The run's folder. The same command resumes it.", values, required=True
     )
     flags.DEFINE_multi_string(
-        "data", [], "Text to train on. Without it, Python's standard library.", values
+        "data",
+        [],
+        "Text, a token store or token files. Without it, Python's standard library.",
+        values,
     )
     flags.DEFINE_multi_string("eval_data", [], "Held-out text.", values)
+    text = "Records a profile of three steps, from this one."
+    flags.DEFINE_integer("profile_step", None, text, 1, flag_values=values)
+    common.define_hosts(values)
 
 
 def run(values: flags.FlagValues) -> dict[str, Any]:
@@ -28,4 +34,6 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
         train=tuple(values.data or config.data.train),
         eval=tuple(values.eval_data or config.data.eval),
     )
-    return train(dataclasses.replace(config, data=data), values.workdir)
+    common.connect_hosts(values)
+    config = dataclasses.replace(config, data=data)
+    return train(config, values.workdir, profile_step=values.profile_step)

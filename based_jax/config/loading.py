@@ -12,7 +12,7 @@ from etils import epath
 
 from based_jax.config import yaml_text
 from based_jax.config.presets import preset_paths
-from based_jax.config.schema import Config
+from based_jax.config.schema import Config, MeshConfig
 from based_jax.mixers.base import mixer_for, mixer_of_kind
 from pallas_kernels.errors import UserError
 
@@ -32,6 +32,16 @@ def load_config(source: str | os.PathLike, overrides: Sequence[str] = ()) -> Con
     for override in overrides:
         _override(fields, override)
     return from_fields(Config, fields)
+
+
+def mesh_config(overrides: Sequence[str]) -> MeshConfig:
+    """The mesh that overrides such as `mesh.tensor=4` describe."""
+    fields: dict[str, Any] = {}
+    for override in overrides:
+        _override(fields, override)
+    for key in fields.keys() - {"mesh"}:
+        raise UserError(f"a checkpoint fixes its {key}; only mesh.* can be set here")
+    return from_fields(MeshConfig, fields.get("mesh"), "mesh.")
 
 
 def from_fields(cls: type[T], fields: Any, where: str = "", *, may_import: bool = True) -> T:

@@ -1,6 +1,7 @@
 """Everything that defines a run."""
 
 import dataclasses
+import math
 
 from based_jax import checks
 from based_jax.model.config import ModelConfig
@@ -14,22 +15,28 @@ class DataConfig:
 
     Attributes:
         train: what `--data` sets. If empty, the source of Python's standard library.
+        weights: each `--data` source's share of the sequences. If empty, they are joined.
         eval: what `--eval_data` sets. Without `train` too, held-out files of that library.
         tokenizer: `bytes`, `gpt2`, or the path of a tokenizer.json.
+        text_field: the key or column that holds the text, in JSONL and Parquet.
         length: the number of tokens in a training sequence.
         isolate_documents: keeps documents packed into one sequence from seeing each other.
         seed: fixes the order of the sequences.
     """
 
     train: tuple[str, ...] = ()
+    weights: tuple[float, ...] = ()
     eval: tuple[str, ...] = ()
     tokenizer: str = "bytes"
+    text_field: str = "text"
     length: int = 2048
     isolate_documents: bool = False
     seed: int = 42
 
     def __post_init__(self) -> None:
         checks.at_least(1, self, "length")
+        if not all(0 < weight < math.inf for weight in self.weights):
+            raise UserError(f"weights must be positive, not {list(self.weights)}")
         checks.seed(self)
 
 
@@ -78,12 +85,14 @@ class TrainConfig:
         remat: what a block keeps for the backward pass: `none` recomputes nothing, `matmuls`
             keeps the projections' outputs, and `full` only the block's input.
         seed: fixes the initial weights.
+        init_from: starts from the weights of whatever `load` takes, with a fresh optimiser.
         log_every: steps between rows of metrics.
         eval_every: steps between evaluations; if unset, only at the end.
         eval_tokens: evaluates on at most this many held-out tokens; all if unset.
         checkpoint_every: steps between checkpoints. The last step is always saved.
         keep_checkpoints: how many of the newest to keep.
         max_failures: stops after this many non-finite steps in a row, which are skipped.
+        peak_teraflops: one device's peak, for utilisation, if we lack its data sheet.
     """
 
     steps: int = 20_000
@@ -91,17 +100,20 @@ class TrainConfig:
     microbatches: int = 1
     remat: Remat = "none"
     seed: int = 1111
+    init_from: str | None = None
     log_every: int = 10
     eval_every: int | None = None
     eval_tokens: int | None = None
     checkpoint_every: int = 1000
     keep_checkpoints: int = 3
     max_failures: int = 10
+    peak_teraflops: float | None = None
 
     def __post_init__(self) -> None:
         checks.at_least(1, self, "steps", "batch_size", "microbatches", "max_failures")
         checks.at_least(1, self, "log_every", "eval_every", "eval_tokens")
         checks.at_least(1, self, "checkpoint_every", "keep_checkpoints")
+        checks.at_least(0, self, "peak_teraflops")
         checks.seed(self)
         if self.batch_size % self.microbatches:
             raise UserError(

@@ -7,7 +7,7 @@ import grain
 import numpy as np
 
 from based_jax.config.schema import DataConfig
-from based_jax.data.sources import TokenSource
+from based_jax.data.token_files import TokenSource
 from based_jax.model.language_model import unknown_token
 from based_jax.model.loss import IGNORED
 from pallas_kernels.errors import UserError
@@ -32,19 +32,25 @@ class Sequences:
 
     def __getitem__(self, index: int) -> Batch:
         start = index * self.config.length
-        return self.example(*self.source.read(start, start + self.config.length + 1))
+        return self.row(start, start + self.config.length + 1)
 
-    def example(self, tokens: np.ndarray, starts: np.ndarray) -> Batch:
-        """One row. A short one is padded with labels that are not scored."""
+    def row(self, start: int, stop: int, opener: int | None = None) -> Batch:
+        """The tokens in [start, stop), after `opener` if given. A short row is padded."""
+        tokens = self.source.tokens(start, stop)
+        if opener is not None:
+            tokens = np.insert(tokens, 0, opener)
         unknown = tokens[(tokens < 0) | (tokens >= self.vocab_size)]
         if unknown.size:
             raise unknown_token(unknown[0], self.vocab_size)
-        padding = (0, self.config.length + 1 - len(tokens))
-        labels = np.pad(tokens[1:], padding, constant_values=IGNORED)
+        tokens, padding = tokens.astype(np.int32), (0, self.config.length + 1 - len(tokens))
+        batch = Batch(
+            np.pad(tokens[:-1], padding), np.pad(tokens[1:], padding, constant_values=IGNORED)
+        )
+        if not self.config.isolate_documents:
+            return batch
         # A document's segment opens at the token before it, from which its first is predicted.
-        segment_ids = np.pad(1 + np.cumsum(starts[1:], dtype=np.int32), padding)
-        isolated = self.config.isolate_documents
-        return Batch(np.pad(tokens[:-1], padding), labels, segment_ids if isolated else None)
+        opens = self.source.starts(start + (opener is None), stop)
+        return batch._replace(segment_ids=np.pad(1 + np.cumsum(opens, dtype=np.int32), padding))
 
 
 def training_rows(source: TokenSource, config: DataConfig, vocab_size: int) -> grain.MapDataset:
@@ -82,10 +88,9 @@ class HeldOut:
         """Past the end, a row with nothing to score."""
         start = min(index * self._sequences.config.length, self.tokens)
         stop = min(start + self._sequences.config.length, self.tokens)
-        tokens, starts = self._sequences.source.read(max(start - 1, 0), stop)
         if start == 0:
-            tokens, starts = np.insert(tokens, 0, self._eos_id), np.insert(starts, 0, False)
-        return self._sequences.example(tokens, starts)
+            return self._sequences.row(0, stop, opener=self._eos_id)
+        return self._sequences.row(start - 1, stop)
 
 
 def stack(rows: Sequence[Any]) -> Batch:

@@ -37,7 +37,7 @@ class AttentionConfig:
     kv_heads: int | None = None
     rotary_fraction: float = 1.0
     rotary_base: float = 10_000.0
-    implementation: Literal["auto", "reference", "xla", "tpu", "cudnn"] = "auto"
+    implementation: Literal["auto", "reference", "xla", "tpu", "cudnn", "triton"] = "auto"
     interpret: bool = False
 
     def __post_init__(self) -> None:

@@ -24,6 +24,8 @@ class Mixer(nnx.Module):
 
     kind: ClassVar[str]
     config_class: ClassVar[type]
+    sequence_parallel: ClassVar[bool] = False
+    """Whether, with time split between devices, only a bounded summary passes between them."""
 
     def __init_subclass__(cls, config: type | None = None, kind: str = "", **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -33,6 +33,8 @@ class GatedConvConfig:
 class GatedConv(Mixer, kind="conv", config=GatedConvConfig):
     """y = out(SiLU(conv(value(x))) ⊙ gate(x))."""
 
+    sequence_parallel = True
+
     def __init__(
         self,
         width: int,

@@ -8,7 +8,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from based_jax.layers import parameter, uniform
+from based_jax.sharding import per_shard
 from pallas_kernels import segments
+from pallas_kernels.sequence import preceding_tokens
 
 
 class ConvState(NamedTuple):
@@ -26,14 +28,27 @@ class ShortConv(nnx.Module):
         self.kernel = parameter(uniform(rngs, (taps, channels), taps**-0.5), (None, "hidden"))
 
     def init_state(self, batch_size: int) -> ConvState:
-        taps, channels = self.kernel.shape
-        history = jnp.zeros((batch_size, taps - 1, channels), self.dtype)
-        return ConvState(history, jnp.zeros(batch_size, jnp.int32))
+        return _empty(batch_size, self.kernel, self.dtype)
 
     def __call__(
         self, u: jax.Array, state: ConvState | None, segment_ids: jax.Array | None
     ) -> tuple[jax.Array, ConvState | None]:
-        return convolve(u, self.kernel[...], state=state, segment_ids=segment_ids)
+        kernel = self.kernel[...]
+        if state is None:
+            return per_shard(convolve, [u], None, segment_ids, state_before=_edge, kernel=kernel)
+        return convolve(u, kernel, state=state, segment_ids=segment_ids)
+
+
+def _edge(axis: str, u: jax.Array, *, segment_ids: jax.Array | None, kernel: jax.Array) -> Any:
+    """The state with which a device starts its stretch of the sequence."""
+    (edge,), ids = preceding_tokens([u], segment_ids, len(kernel) - 1, axis)
+    return convolve(edge, kernel, state=_empty(len(u), kernel, u.dtype), segment_ids=ids)[1]
+
+
+def _empty(batch_size: int, kernel: Any, dtype: DTypeLike) -> ConvState:
+    taps, channels = kernel.shape
+    history = jnp.zeros((batch_size, taps - 1, channels), dtype)
+    return ConvState(history, jnp.zeros(batch_size, jnp.int32))
 
 
 def convolve(
@@ -41,7 +56,7 @@ def convolve(
 ) -> tuple[jax.Array, ConvState | None]:
     """Convolves `u` [batch, time, channels] with `kernel` [taps, channels], in float32."""
     length, reach = u.shape[1], len(kernel) - 1
-    history, segment = state or (jnp.zeros((len(u), reach, u.shape[2]), u.dtype), None)
+    history, segment = state or _empty(len(u), kernel, u.dtype)
 
     def taps(x: jax.Array) -> list[jax.Array]:
         return [x[:, j : j + length] for j in range(reach + 1)]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from based_jax.mixers.base import Mixer
 from based_jax.sharding import per_shard
 from pallas_kernels import init_taylor_state, taylor_attention
 from pallas_kernels.errors import UserError
+from pallas_kernels.sequence import preceding_taylor_state
 from pallas_kernels.taylor.api import TaylorState
 from pallas_kernels.taylor.features import monomial_count
 
@@ -48,6 +49,8 @@ class TaylorConfig:
 class TaylorAttention(Mixer, kind="taylor", config=TaylorConfig):
     """y_i = Σ_{j≤i} κ_ij v_j / Σ_{j≤i} κ_ij, where κ = 1 + s + s²/2 and s = q_i·k_j/√d'."""
 
+    sequence_parallel = True
+
     def __init__(
         self,
         width: int,
@@ -79,15 +82,30 @@ class TaylorAttention(Mixer, kind="taylor", config=TaylorConfig):
     ) -> tuple[jax.Array, TaylorState | None]:
         config = self.config
         q, k, v = (split_heads(p(x), config.heads) for p in (self.query, self.key, self.value))
-        kernel = functools.partial(
-            taylor_attention, implementation=config.implementation, interpret=config.interpret
-        )
         y, state = per_shard(
-            kernel, (q, k, v), state, segment_ids, numerator_log_decay=log_decay(config)
+            self._attend,
+            (q, k, v),
+            state,
+            segment_ids,
+            state_before=self._state_before,
+            numerator_log_decay=log_decay(config),
         )
         if self.gate is not None:
             y *= self.gate(x)[..., None]
         return self.out(merge_heads(y)), state
+
+    def _attend(self, *qkv: jax.Array, **arguments: Any) -> tuple[jax.Array, Any]:
+        implementation, interpret = self.config.implementation, self.config.interpret
+        return taylor_attention(
+            *qkv, implementation=implementation, interpret=interpret, **arguments
+        )
+
+    def _state_before(self, axis: str, *qkv: jax.Array, **arguments: Any) -> TaylorState:
+        batch, length, heads, feature_dim = qkv[0].shape
+        empty = init_taylor_state(batch, heads, feature_dim, self.value_dim)
+        _, own = self._attend(*qkv, state=empty, **arguments)
+        ids, decay = arguments["segment_ids"], arguments["numerator_log_decay"]
+        return preceding_taylor_state(own, ids, length, decay, axis)
 
     def mixing_flops(self, length: int) -> float:
         # The recurrence: one write to the state and one read.

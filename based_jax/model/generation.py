@@ -11,6 +11,7 @@ from flax import nnx
 from based_jax.layers import Dense
 from based_jax.model.language_model import LanguageModel, State, unknown_token
 from based_jax.model.sampling import Sampler
+from based_jax.sharding import constrain, mesh_of, replicate
 from pallas_kernels.errors import UserError
 
 PREFILL_PIECE = 1024
@@ -48,12 +49,14 @@ def generate(
     if not rows or not max_new_tokens:
         return [[] for _ in rows]
 
-    model = cast_for_inference(model)
-    capacity = bucket(max_new_tokens)
-    logits, state = prefill(model, rows, room=capacity)
+    capacity, stops = bucket(max_new_tokens), np.asarray(stop_tokens, np.int32)
     key = jax.random.key(0) if key is None else key
-    stops = np.asarray(stop_tokens, np.int32)
-    tokens, lengths, _ = decode(model, state, logits, key, max_new_tokens, stops, sampler, capacity)
+    with mesh_of(model.embedding.get_value()):
+        model = cast_for_inference(model)
+        logits, state = prefill(model, rows, room=capacity)
+        tokens, lengths, _ = decode(
+            model, state, logits, key, max_new_tokens, stops, sampler, capacity
+        )
     return [row[:n].tolist() for row, n in zip(*jax.device_get((tokens, lengths)), strict=True)]
 
 
@@ -119,12 +122,12 @@ def decode(
     empty = jnp.zeros((len(logits), capacity), jnp.int32)
     carry: tuple = (state, *choose(logits, jnp.int32(0), empty, empty[:, 0]))
     state, _, tokens, lengths = jax.lax.while_loop(unfinished, advance, carry)
-    return tokens, lengths, state
+    return replicate(tokens), replicate(lengths), state
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _init_state(model: LanguageModel, batch_size: int, max_length: int) -> State:
-    return model.init_state(batch_size, max_length)
+    return jax.tree.map(lambda x: constrain(x, "batch"), model.init_state(batch_size, max_length))
 
 
 @functools.partial(jax.jit, donate_argnames="state")

@@ -3,109 +3,118 @@
 import contextlib
 import os
 import sys
-import time
 from typing import Any
 
 import jax
-import optax
 from tqdm import tqdm
 
+from based_jax import hosts
 from based_jax.config.schema import Config
-from based_jax.data import tokenizers
-from based_jax.data.batches import HeldOut, Sequences, training_batches, training_rows
-from based_jax.data.sources import open_source
+from based_jax.data.batches import training_batches
+from based_jax.data.training_data import TrainingData
 from based_jax.evaluation.perplexity import perplexity
+from based_jax.locking import sole_writer
 from based_jax.mesh import BatchLayout, make_mesh
-from based_jax.training.checkpoints import Arrays, Checkpoints
-from based_jax.training.metrics import MetricsLog
+from based_jax.training import checkpoints, resume
+from based_jax.training.metrics import MetricsLog, Profile, Speedometer
 from based_jax.training.run_folder import RunFolder
-from based_jax.training.schedule import Schedule
-from based_jax.training.step import Trainer, TrainState
+from based_jax.training.step import Trainer
 from pallas_kernels.errors import UserError
 
 
-def train(config: Config, workdir: str | os.PathLike) -> dict[str, Any]:
+def train(
+    config: Config, workdir: str | os.PathLike, *, profile_step: int | None = None
+) -> dict[str, Any]:
     """Trains to `config.train.steps`, from the newest checkpoint in `workdir` if there is one.
 
-    Returns the last row of metrics, with the paths of the run and its plot.
+    Returns the last row of metrics, whether the run finished, and the paths of it and its plot.
     """
-    settings, run = config.train, RunFolder(workdir)
-    mesh = make_mesh(config.mesh)
-    trainer = Trainer(config, mesh)
-    tokenizer = tokenizers.open_tokenizer(config.data.tokenizer)
-    vocab_size = config.model.vocab_size
-    if tokenizer.vocab_size > vocab_size:
-        raise UserError(
-            f"the tokenizer has token ids up to {tokenizer.vocab_size - 1}, outside the model's "
-            f"vocabulary of {vocab_size}; raise model.vocab_size"
-        )
-    source = open_source(config.data.train, tokenizer, held_out=False)
-    stream = training_rows(source, config.data, vocab_size)
-    held_out = None
-    if config.data.eval or not config.data.train:
-        eval_source = open_source(config.data.eval, tokenizer, held_out=True)
-        sequences = Sequences(eval_source, config.data, vocab_size)
-        held_out = HeldOut(sequences, tokenizer.eos_id, settings.eval_tokens)
-    fingerprints = {"tokenizer": tokenizers.fingerprint(tokenizer), "data": source.fingerprint}
-    run.check_continues(config, fingerprints)
-    run.path.mkdir(parents=True, exist_ok=True)
-    run.record(config, tokenizer, fingerprints)
-
+    trainer = Trainer(config, make_mesh(config.mesh))
+    data, run = TrainingData(config), RunFolder(workdir)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(jax.set_mesh(mesh))
-        checkpoints = Checkpoints(run.checkpoints, settings.keep_checkpoints)
-        stack.callback(checkpoints.close)
-        start, state, schedule = _resume(trainer, checkpoints)
-        log = stack.enter_context(contextlib.closing(MetricsLog(run.path, start)))
-        layout = BatchLayout(mesh, settings.batch_size, config.data.length)
-        steps = range(start, settings.steps)
-        batches = training_batches(stream, steps, settings.batch_size, layout.rows)
-        bar = stack.enter_context(tqdm(total=settings.steps, initial=start, mininterval=1))
-        clock, clocked = time.perf_counter(), start
-        for step, batch in enumerate(batches, start + 1):
+
+        def claim() -> None:
+            run.path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(sole_writer(run.path))
+            run.check_continues(config, data.fingerprints)
+
+        hosts.on_first(claim)
+        start = resume.starting_point(trainer, run)
+        hosts.on_first(lambda: run.record(config, data.tokenizer, data.fingerprints))
+        log = stack.enter_context(contextlib.closing(MetricsLog(run.path, start.step)))
+        saver = checkpoints.Saver(run.checkpoints, config.train.keep_checkpoints)
+        stack.callback(saver.close)
+        profile = stack.enter_context(contextlib.closing(Profile(run.path, profile_step)))
+        step = _advance(trainer, data, start, log, saver, profile)
+        log.plot()
+    paths = {"workdir": str(run.path), "plot": str(log.plot_path)}
+    return {**log.rows[-1], "step": step, "finished": step == config.train.steps, **paths}
+
+
+def _advance(
+    trainer: Trainer,
+    data: TrainingData,
+    start: resume.Position,
+    log: MetricsLog,
+    saver: checkpoints.Saver,
+    profile: Profile,
+) -> int:
+    """Steps until the end or a preemption, and returns the step reached."""
+    settings, mesh = trainer.config.train, trainer.mesh
+    step, state, schedule = start
+    layout = BatchLayout(mesh, settings.batch_size, trainer.config.data.length)
+    steps = range(step, settings.steps)
+    batches = training_batches(data.stream, steps, settings.batch_size, layout.rows)
+    speedometer, unread = Speedometer(trainer, step), None
+    bar = tqdm(total=settings.steps, initial=step, mininterval=1, disable=not hosts.is_first())
+    with bar, hosts.Preemption() as preemption:
+        for step, batch in enumerate(batches, start.step + 1):
+            profile.before(step, state)
             rate = schedule.rate(step - 1)
-            state, results = trainer.step(state, layout.place(batch), rate)
-            last = step == settings.steps
-            evaluate = held_out and (last or step % (settings.eval_every or settings.steps) == 0)
-            save = last or step % settings.checkpoint_every == 0
-            if step % settings.log_every == 0 or step == 1 or evaluate or last:
-                row = {"step": step, **{key: x.item() for key, x in results.items()}}
-                tokens = settings.batch_size * config.data.length
-                speed = (step - clocked) * tokens / (time.perf_counter() - clock)
-                row |= {"learning_rate": rate, "tokens": step * tokens, "tokens_per_second": speed}
-                if evaluate and held_out:
+            with jax.set_mesh(mesh):
+                state, results = trainer.step(state, layout.place(batch), rate)
+            # A step behind, so that the devices always have the next one queued.
+            if unread:
+                _check_failures(*unread, settings.max_failures)
+            unread = step, results
+
+            last, preempted = step == settings.steps, preemption.reached(step)
+            evaluate = last or step % (settings.eval_every or settings.steps) == 0
+            if evaluate or step % settings.log_every == 0 or step == 1:
+                row = {"step": step, **{key: value.item() for key, value in results.items()}}
+                row |= {"learning_rate": rate, **speedometer.read(step)}
+                if evaluate and data.held_out:
                     model = trainer.blueprint.build(state.weights)
                     rows = settings.batch_size // settings.microbatches
-                    scores = perplexity(model, held_out, mesh, rows)
+                    scores = perplexity(model, data.held_out, mesh, rows)
                     row |= {f"eval_{key}": value for key, value in scores.items()}
+                saver.check()
                 log.write(row)
-                bar.set_postfix_str(f"loss {row['loss']:.3f}, {speed:,.0f} tokens/s", refresh=False)
-                bar.update(step - bar.n)
-                clock, clocked = time.perf_counter(), step
-            if save:
+                status = f"loss {row['loss']:.3f}, {row['tokens_per_second']:,.0f} tokens/s"
+                bar.set_postfix_str(status, refresh=False)
+                speedometer.restart(step)
+            bar.update()
+
+            due = last or preempted or step % settings.checkpoint_every == 0
+            # Weights that give a non-finite loss must not push out a good checkpoint.
+            if due and not results["failures"]:
                 log.publish()
-                checkpoints.save(step, _to_arrays(state), {"schedule": schedule._asdict()})
-        log.plot()
-    return {**log.rows[-1], "workdir": str(run.path), "plot": str(log.plot_path)}
+                saver.save(step, *resume.stored_form(state, schedule))
+            elif last:
+                _check_failures(step, results, limit=1)
+            if preempted and not last:
+                print(f"\nStopping at step {step}; the same command resumes.", file=sys.stderr)
+                break
+    return step
 
 
-def _resume(trainer: Trainer, checkpoints: Checkpoints) -> tuple[int, TrainState, Schedule]:
-    config = trainer.config
-    restored = checkpoints.restore_newest(_to_arrays(trainer.abstract_state()))
-    if restored is None:
-        return 0, trainer.initial_state(), Schedule.of(config.optimizer, config.train.steps)
-    step, arrays, notes = restored
-    print(f"Resuming from step {step}.", file=sys.stderr)
-    schedule = Schedule(**notes["schedule"]).ending_at(config.train.steps, step)
-    adam = optax.ScaleByAdamState(arrays["counters"]["adam"], arrays["mean"], arrays["variance"])
-    return step, TrainState(arrays["weights"], adam, arrays["counters"]["failures"]), schedule
-
-
-def _to_arrays(state: TrainState) -> Arrays:
-    counters = {"adam": state.adam.count, "failures": state.failures}
-    return {
-        "weights": state.weights,
-        "mean": state.adam.mu,
-        "variance": state.adam.nu,
-        "counters": counters,
-    }
+def _check_failures(step: int, results: dict[str, jax.Array], limit: int) -> None:
+    failures = int(results["failures"])
+    if failures >= limit:
+        raise UserError(
+            f"the loss or gradient was not finite for {failures} step(s) up to step {step}, and "
+            "the weights were kept from it; start a run with a lower optimizer.learning_rate, "
+            "from this one's last checkpoint with train.init_from"
+        )
+    if failures and hosts.is_first():
+        print(f"\nWARNING: step {step} was not finite, and was skipped.", file=sys.stderr)

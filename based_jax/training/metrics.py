@@ -1,35 +1,61 @@
-"""A run's metrics: metrics.jsonl, TensorBoard events and the loss plot."""
+"""A run's metrics: metrics.jsonl, TensorBoard events, the loss plot and a profile."""
 
 import json
 import math
 import os
+import tempfile
+import time
 from typing import Any
 
+import jax
 from etils import epath
-from tensorboardX import SummaryWriter
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.summary import scalar
 
-from based_jax import plotting, storage
+from based_jax import hosts, plotting, storage
+from based_jax.chips import data_sheet
+from based_jax.model.flops import training_flops
+from based_jax.training.step import Trainer
+from pallas_kernels.errors import UserError
 
 Row = dict[str, Any]
+PROFILED_STEPS = 3
 
 
 class MetricsLog:
-    """One row for each logged step. Rows after `step`, left by a run that died, are dropped."""
+    """One row for each logged step, written by the first host alone.
+
+    Rows after `step`, left by a sitting that died before it saved them, are dropped.
+    """
 
     def __init__(self, folder: epath.Path, step: int) -> None:
         self.path, self.plot_path = folder / "metrics.jsonl", folder / "loss.png"
+        self._remote, self._board = storage.is_remote(folder), folder / "tensorboard"
+        self.rows: list[Row] = [{"step": step}]
+        self._events: EventsWriter | None = None
+        if not hosts.is_first():
+            return
         self.rows = [row for row in read_rows(self.path) if row["step"] <= step]
         self._rewrite()
-        self._events = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+        # Objects cannot be appended to, so there the files are kept here and copied whole.
+        self._staging = tempfile.TemporaryDirectory()
+        self._board.mkdir(exist_ok=True)
+        self._events = EventsWriter(f"{self._staging.name if self._remote else self._board}/events")
+        # Tells TensorBoard to drop the later steps too.
+        self._event(step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, row: Row) -> None:
         """Adds a row. JSON has no NaN, so a value that is not finite becomes null."""
         row = {key: value if math.isfinite(value) else None for key, value in row.items()}
         self.rows.append(row)
+        if self._events is None:
+            return
         for key, value in row.items():
             if key != "step" and value is not None:
-                self._events.add_scalar(key, value, row["step"])
-        if not storage.is_remote(self.path):
+                self._event(row["step"], summary=scalar(key, value))
+        self._events.flush()
+        if not self._remote:
             with open(self.path, "a") as file:
                 file.write(json.dumps(row) + "\n")
                 file.flush()
@@ -37,11 +63,14 @@ class MetricsLog:
 
     def publish(self) -> None:
         """Called before each checkpoint, so that no saved step lacks its rows."""
-        if storage.is_remote(self.path):  # Objects cannot be appended to.
+        if self._events and self._remote:
             self._rewrite()
-        self._events.flush()
+            for path in epath.Path(self._staging.name).iterdir():
+                storage.write_atomically(self._board / path.name, path.read_bytes())
 
     def plot(self) -> None:
+        if self._events is None:
+            return
         figure, (axes,) = plotting.new_figure()
         for key, label, style in ("loss", "training", "-"), ("eval_loss", "held out", "o--"):
             points = [(row["step"], row[key]) for row in self.rows if row.get(key) is not None]
@@ -52,7 +81,13 @@ class MetricsLog:
         plotting.save_figure(figure, self.plot_path)
 
     def close(self) -> None:
-        self._events.close()
+        if self._events:
+            self._events.close()
+            self._staging.cleanup()
+
+    def _event(self, step: int, **content: Any) -> None:
+        assert self._events is not None
+        self._events.write_event(Event(wall_time=time.time(), step=step, **content))
 
     def _rewrite(self) -> None:
         storage.write_atomically(self.path, "".join(json.dumps(row) + "\n" for row in self.rows))
@@ -61,4 +96,50 @@ class MetricsLog:
 def read_rows(path: epath.Path) -> list[Row]:
     """The complete rows. A last line with no end was cut short by a kill."""
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines if line.strip()]
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except ValueError as error:
+        raise UserError(f"{path} has a damaged row ({error}); mend or delete it") from None
+
+
+class Speedometer:
+    """Tokens and model FLOPs a second, and their share of the data sheet's peak where known."""
+
+    def __init__(self, trainer: Trainer, step: int) -> None:
+        length = trainer.config.data.length
+        self._tokens = trainer.config.train.batch_size * length
+        self._flops = training_flops(trainer.blueprint, length)
+        sheet = data_sheet(trainer.mesh.devices.flat[0].device_kind)
+        peak = trainer.config.train.peak_teraflops or (sheet and sheet.bfloat16_teraflops)
+        self._peak = peak and 1e12 * peak * trainer.mesh.size
+        self.restart(step)
+
+    def restart(self, step: int) -> None:
+        self._step, self._time = step, time.perf_counter()
+
+    def read(self, step: int) -> Row:
+        speed = (step - self._step) * self._tokens / (time.perf_counter() - self._time)
+        row = {"tokens": step * self._tokens, "tokens_per_second": speed}
+        row["model_flops_per_second"] = speed * self._flops
+        return row | ({"mfu": speed * self._flops / self._peak} if self._peak else {})
+
+
+class Profile:
+    """Traces a few steps from `first` on, for TensorBoard's profiler or Perfetto."""
+
+    def __init__(self, folder: epath.Path, first: int | None) -> None:
+        self._folder, self._tracing = folder / "tensorboard", False
+        self._first = first if hosts.is_first() else None
+
+    def before(self, step: int, state: Any) -> None:
+        if self._first is not None and step in (self._first, self._first + PROFILED_STEPS):
+            jax.block_until_ready(state)
+            self.close()
+        if step == self._first:
+            jax.profiler.start_trace(str(self._folder))
+            self._tracing = True
+
+    def close(self) -> None:
+        if self._tracing:
+            self._tracing = False
+            jax.profiler.stop_trace()

@@ -12,6 +12,7 @@ from based_jax.config import yaml_text
 from based_jax.config.loading import from_fields, to_fields
 from based_jax.config.schema import Config
 from based_jax.data import tokenizers
+from based_jax.training.checkpoints import saved_steps
 from pallas_kernels.errors import UserError
 
 FORMAT, FORMAT_VERSION = "based-jax run", 1
@@ -32,6 +33,8 @@ FREE_KEYS = (
     "train.eval_tokens",
     "train.keep_checkpoints",
     "train.max_failures",
+    "train.peak_teraflops",
+    "train.init_from",
 )
 
 
@@ -44,11 +47,6 @@ class RunFolder:
 
     def exists(self) -> bool:
         return (self.path / MANIFEST).exists()
-
-    def has_checkpoint(self) -> bool:
-        return self.checkpoints.exists() and any(
-            path.name.isdigit() for path in self.checkpoints.iterdir()
-        )
 
     def read_config(self) -> Config:
         storage.read_manifest(self.path / MANIFEST, FORMAT, FORMAT_VERSION)
@@ -64,7 +62,7 @@ class RunFolder:
             taken = [name for name in names if (self.path / name).exists()]
             if taken:
                 raise UserError(f"{self.path} is not a run, but holds {taken[0]}; use a new folder")
-        if not self.has_checkpoint():
+        if not saved_steps(self.checkpoints):
             return
         before, now = (dict(_flatten(to_fields(c))) for c in (self.read_config(), config))
         differences = [

@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from based_jax.config.schema import Config
 from based_jax.data.batches import Batch
 from based_jax.mesh import batch_shards
+from based_jax.mixers.base import mixer_for
 from based_jax.model.loss import IGNORED, token_losses
 from based_jax.model.weights import Blueprint, Weights
 from pallas_kernels.errors import UserError
@@ -27,12 +28,7 @@ class Trainer:
     """The pure functions of training, for one config on one mesh."""
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
-        rows = config.train.batch_size // config.train.microbatches
-        if rows % batch_shards(mesh):
-            raise UserError(
-                f"a microbatch of {rows} sequences cannot be split over mesh.data × mesh.fsdp = "
-                f"{batch_shards(mesh)} devices; change train.batch_size or the mesh"
-            )
+        _check_fits(config, mesh)
         self.config, self.mesh = config, mesh
         self.blueprint = Blueprint(config.model)
         optimizer = config.optimizer
@@ -101,3 +97,19 @@ class Trainer:
     def _decayed(self, name: str) -> bool:
         variable = self.blueprint.variables[name]
         return variable.get_metadata().get("decayed", not name.endswith("bias"))
+
+
+def _check_fits(config: Config, mesh: Mesh) -> None:
+    rows, stretches = config.train.batch_size // config.train.microbatches, mesh.shape["sequence"]
+    if rows % batch_shards(mesh):
+        raise UserError(
+            f"a microbatch of {rows} sequences cannot be split over mesh.data × mesh.fsdp = "
+            f"{batch_shards(mesh)} devices; change train.batch_size or the mesh"
+        )
+    if config.data.length % stretches:
+        raise UserError(f"mesh.sequence ({stretches}) must divide data.length; change one of them")
+    for name in config.model.layer_names if stretches > 1 else ():
+        if not mixer_for(config.model.mixers[name]).sequence_parallel:
+            raise UserError(
+                f"the mixer {name!r} needs the whole sequence on one device; set mesh.sequence=1"
+            )

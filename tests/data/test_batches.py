@@ -3,54 +3,59 @@ import pytest
 
 from based_jax.config.schema import DataConfig
 from based_jax.data.batches import HeldOut, Sequences, training_batches, training_rows
-from based_jax.data.sources import TokensInMemory
-from based_jax.data.stdlib import stdlib_documents
+from based_jax.data.sources import open_source
+from based_jax.data.stdlib import stdlib_files
 from based_jax.data.tokenizers import ByteTokenizer
 from pallas_kernels.errors import UserError
 
 CONFIG = DataConfig(length=4)
-SOURCE = TokensInMemory(["".join(map(chr, range(1, 11))), "abcdefghijklmnopqrstu"], ByteTokenizer())
-IDS = SOURCE.read(0, 33)[0]
+IDS = np.array([*range(1, 11), 256, *b"abcdefghijklmnopqrstu", 256])
 
 
-def labels(steps, rows, batch_size=4):
-    stream = training_rows(SOURCE, CONFIG, 257)
+@pytest.fixture
+def source(tmp_path):
+    IDS.astype("<u2").tofile(tmp_path / "ids.bin")
+    return open_source([str(tmp_path / "ids.bin")], ByteTokenizer())
+
+
+def labels(source, steps, rows, batch_size=4):
+    stream = training_rows(source, CONFIG, 257)
     return np.array([b.labels for b in training_batches(stream, steps, batch_size, rows)])
 
 
-def test_each_epoch_labels_every_token_once_in_a_new_order():
-    first, second = labels(range(4), range(4)).reshape(2, -1)
+def test_each_epoch_labels_every_token_once_in_a_new_order(source):
+    first, second = labels(source, range(4), range(4)).reshape(2, -1)
     assert sorted(first) == sorted(second) == sorted(IDS[1:])
     assert first.tolist() != second.tolist()
 
 
-def test_any_host_at_any_step_reads_its_rows_of_the_same_batch():
-    np.testing.assert_array_equal(labels(range(3, 6), [2, 3]), labels(range(6), range(4))[3:, 2:])
+def test_any_host_at_any_step_reads_its_rows_of_the_same_batch(source):
+    np.testing.assert_array_equal(
+        labels(source, range(3, 6), [2, 3]), labels(source, range(6), range(4))[3:, 2:]
+    )
 
 
 @pytest.mark.parametrize("limit, count", [(None, 33), (6, 6), (8, 8)])
-def test_held_out_scores_each_token_once(limit, count):
-    held_out = HeldOut(Sequences(SOURCE, CONFIG, 257), 256, limit)
+def test_held_out_scores_each_token_once(source, limit, count):
+    held_out = HeldOut(Sequences(source, CONFIG, 257), 256, limit)
     rows = [held_out[i] for i in range(len(held_out) + 2)]
     scored = np.concatenate([row.labels[row.labels >= 0] for row in rows])
     assert scored.tolist() == IDS[:count].tolist()
     assert rows[0].tokens.tolist() == [256, 1, 2, 3]
 
 
-def test_an_isolated_document_opens_at_the_end_token_before_it():
-    row = Sequences(SOURCE, DataConfig(length=4, isolate_documents=True), 257)[2]
+def test_an_isolated_document_opens_at_the_end_token_before_it(source):
+    row = Sequences(source, DataConfig(length=4, isolate_documents=True), 257)[2]
     assert row.tokens.tolist() == [9, 10, 256, ord("a")]
     assert row.segment_ids.tolist() == [1, 1, 2, 2]
 
 
-def test_a_token_outside_the_vocabulary_is_named():
+def test_a_token_outside_the_vocabulary_is_named(source):
     with pytest.raises(UserError, match="token id 256 is outside"):
-        Sequences(SOURCE, CONFIG, 200)[2]
+        Sequences(source, CONFIG, 200)[2]
 
 
 def test_the_default_corpus_is_split_by_file():
-    train, held_out = (
-        {text for text in stdlib_documents(held_out=side) if len(text) > 500} for side in (0, 1)
-    )
+    train, held_out = (set(stdlib_files(held_out=side)) for side in (False, True))
     assert len(train) > 8 * len(held_out) > 0
     assert not train & held_out

@@ -12,7 +12,12 @@ def byte_pair_file(path):
     """A tokenizer in GPT-2's form, with two merges."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     words = [*map(chr, printable), *map(chr, range(256, 324)), "th", "the", "<|endoftext|>"]
-    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    level = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": True,
+        "use_regex": True,
+    }
     end = {"id": 258, "content": words[-1], "special": True, "normalized": False}
     vocabulary = {word: index for index, word in enumerate(words)}
     definition = {

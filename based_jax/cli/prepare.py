@@ -1,0 +1,36 @@
+"""`based prepare`."""
+
+from typing import Any
+
+from absl import flags
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    text = "A file, folder or glob of text, JSONL (plain, gzip, zstd) or Parquet."
+    flags.DEFINE_multi_string("input", None, text, values, required=True)
+    text = "The store's folder. The same command resumes it."
+    flags.DEFINE_string("output", None, text, values, required=True)
+    flags.DEFINE_string("tokenizer", "bytes", "`bytes`, `gpt2` or a tokenizer.json.", values)
+    flags.DEFINE_string("text_field", "text", "The key or column that holds the text.", values)
+    text = "Starts a new shard after this many tokens; 2^27 if unset."
+    flags.DEFINE_integer("shard_tokens", None, text, 1, flag_values=values)
+
+
+def run(values: flags.FlagValues) -> dict[str, Any]:
+    from based_jax import storage
+    from based_jax.data import corpus, prepare, sources, tokenizers
+    from pallas_kernels.errors import UserError
+
+    output = storage.resolve(values.output)
+    # The store may lie inside the folder that it is made from.
+    files = [f for f in corpus.expand(values.input) if output not in (f, *f.parents)]
+    for path in filter(sources.is_tokenised, files):
+        raise UserError(f"{path} is already tokens; give it to `based train --data` as it is")
+    counts = prepare.prepare(
+        files,
+        output,
+        tokenizers.open_tokenizer(values.tokenizer),
+        text_field=values.text_field,
+        shard_tokens=values.shard_tokens or prepare.SHARD_TOKENS,
+    )
+    return {**counts, "output": str(output)}

@@ -1,0 +1,75 @@
+"""The token store that `based prepare` writes.
+
+tokens.json      the manifest, written last: a store without it is unfinished
+tokenizer.json   the tokenizer
+00000.tokens     a shard's ids, little-endian, in the manifest's type
+00000.starts     the offset in that shard of each document that starts there, as uint64
+"""
+
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from based_jax import storage
+from based_jax.data import tokenizers
+from based_jax.data.corpus import STORE_MANIFEST
+from based_jax.data.token_files import ArrayFile, Joined, TokenFile
+from pallas_kernels.errors import UserError
+
+FORMAT, FORMAT_VERSION = "based-jax token store", 1
+OFFSET_TYPE = "<u8"
+
+
+def shard_paths(folder: epath.Path, index: int) -> tuple[epath.Path, epath.Path]:
+    return folder / f"{index:05}.tokens", folder / f"{index:05}.starts"
+
+
+def read_manifest(path: epath.Path) -> dict[str, Any]:
+    manifest = storage.read_manifest(path, FORMAT, FORMAT_VERSION)
+    shards = manifest.get("shards")
+    sound = (
+        manifest.get("dtype") in ("<u2", "<u4")
+        and {"tokenizer", "inputs", "crc32", "empty_documents"} <= manifest.keys()
+        and isinstance(shards, list)
+        and all(isinstance(shard, dict) for shard in shards)
+        and all(
+            type(shard.get(key)) is int and 0 <= shard[key] < 1 << 48
+            for shard in shards
+            for key in ("tokens", "documents")
+        )
+    )
+    if not sound:
+        raise UserError(f"{path} is damaged; prepare the store again, in a new folder")
+    return manifest
+
+
+def open_store(folder: epath.Path, tokenizer: tokenizers.Tokenizer) -> Joined:
+    """Reads only the manifest; shards are opened as they are needed."""
+    if not (folder / STORE_MANIFEST).exists():
+        raise UserError(f"the store {folder} is unfinished; run its `based prepare` again")
+    manifest = read_manifest(folder / STORE_MANIFEST)
+    if manifest["tokenizer"] != tokenizers.fingerprint(tokenizer):
+        raise UserError(
+            f"{folder} was prepared with another tokenizer; prepare it with this one, "
+            f"or train with --set data.tokenizer={folder}"
+        )
+    shards = []
+    for index, shard in enumerate(manifest["shards"]):
+        ids_path, starts_path = shard_paths(folder, index)
+        ids = ArrayFile(ids_path, manifest["dtype"], shard["tokens"])
+        starts = ArrayFile(starts_path, OFFSET_TYPE, shard["documents"])
+        if not storage.is_remote(folder):  # Cheap here, and better now than hours into a run.
+            _check_size(ids)
+            _check_size(starts)
+        shards.append(TokenFile(ids, starts))
+    return Joined(shards, f"{sum(map(len, shards))}:{manifest['crc32']}")
+
+
+def token_type(tokenizer: tokenizers.Tokenizer) -> str:
+    return "<u2" if tokenizer.vocab_size <= 1 + np.iinfo(np.uint16).max else "<u4"
+
+
+def _check_size(array: ArrayFile) -> None:
+    if not array.path.exists() or array.path.stat().length != len(array) * array.dtype.itemsize:
+        raise UserError(f"{array.path} is missing or the wrong size; prepare the store again")

@@ -1,0 +1,114 @@
+"""Text files as people save them: compressed or not, in UTF-8, or UTF-16 or 32 with a mark."""
+
+import codecs
+import contextlib
+import gzip
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import zstandard
+from etils import epath
+
+from pallas_kernels.errors import UserError
+
+BLOCK_BYTES = 1 << 18
+MAX_RECORD_CHARACTERS = 1 << 28
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+# Told how many bytes of the stored file have been read since it was last called.
+Progress = Callable[[int], Any]
+
+
+def text_blocks(path: epath.Path, progress: Progress) -> Iterator[str]:
+    """The file's text, a block at a time, with its whitespace untouched."""
+    decoder, line = None, 1
+    with contextlib.closing(_byte_blocks(path, progress)) as blocks:
+        for block in blocks:
+            if decoder is None:
+                marks = (name for mark, name in _MARKS.items() if block.startswith(mark))
+                encoding = next(marks, "utf-8-sig")
+                decoder = codecs.getincrementaldecoder(encoding)()
+            try:
+                text = decoder.decode(block, final=not block)
+            except UnicodeDecodeError as error:
+                line += error.object[: error.start].count(b"\n")
+                name = encoding.removesuffix("-sig").upper()
+                raise UserError(f"{path}, line {line}: not {name} text; save it as UTF-8") from None
+            if "\0" in text:
+                line += text.count("\n", 0, text.index("\0"))
+                raise UserError(
+                    f"{path}, line {line}: a NUL byte, so this is binary, or UTF-16 with no "
+                    "byte-order mark; leave it out, or save it as UTF-8"
+                )
+            line += text.count("\n")
+            yield text
+
+
+def numbered_lines(path: epath.Path, progress: Progress) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, numbered from 1."""
+    number, unfinished, size = 1, [], 0
+    for block in text_blocks(path, progress):
+        *lines, rest = block.split("\n")
+        if lines:
+            lines[0] = "".join([*unfinished, lines[0]])
+            unfinished, size = [], 0
+        yield from ((n, line) for n, line in enumerate(lines, number) if line.strip())
+        number, size = number + len(lines), size + len(rest)
+        unfinished.append(rest)
+        if size > MAX_RECORD_CHARACTERS:
+            raise UserError(
+                f"{path}, line {number}: over {MAX_RECORD_CHARACTERS:,} characters; split it"
+            )
+    if last := "".join(unfinished).strip():
+        yield number, last
+
+
+def _byte_blocks(path: epath.Path, progress: Progress) -> Any:
+    """Decompressed blocks, and then an empty one."""
+    with path.open("rb") as opened:
+        file: Any = opened
+        magic, done = file.read(4), 0
+        file.seek(0)
+        blocks = (
+            _zstd_blocks(file) if magic == zstandard.FRAME_HEADER else _plain_blocks(file, magic)
+        )
+        try:
+            for block in blocks:
+                progress(file.tell() - done)
+                done = file.tell()
+                yield block
+        except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
+            raise UserError(f"{path} is cut short or damaged ({error}); fetch it again") from None
+    yield b""
+
+
+def _plain_blocks(file: IO[bytes], magic: bytes) -> Iterator[bytes]:
+    reader = gzip.GzipFile(fileobj=file) if magic.startswith(b"\x1f\x8b") else file
+    return iter(lambda: reader.read(BLOCK_BYTES), b"")
+
+
+def _zstd_blocks(file: IO[bytes]) -> Iterator[bytes]:
+    """Frame by frame, because the library's own reader ends silently at a truncated one."""
+    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+    frame, pending = None, b""
+    # Small reads bound what one of them can expand to.
+    while data := file.read(4096):
+        while data:
+            frame = frame or decompressor.decompressobj()
+            pending, data = pending + frame.decompress(data), b""
+            if frame.eof:
+                frame, data = None, frame.unused_data
+        if len(pending) >= BLOCK_BYTES:
+            yield pending
+            pending = b""
+    if frame is not None:
+        raise EOFError("it ends inside a frame")
+    if pending:
+        yield pending

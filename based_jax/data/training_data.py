@@ -1,0 +1,43 @@
+"""A run's text: its tokenizer, its endless stream of rows, and its held-out part."""
+
+import grain
+
+from based_jax.config.schema import Config
+from based_jax.data import tokenizers
+from based_jax.data.batches import HeldOut, Sequences, training_rows
+from based_jax.data.sources import open_source
+from pallas_kernels.errors import UserError
+
+
+class TrainingData:
+    """Opens and checks everything, so that a mistake shows before a run's folder is touched."""
+
+    def __init__(self, config: Config) -> None:
+        data, vocab_size = config.data, config.model.vocab_size
+        self.tokenizer = tokenizer = tokenizers.open_tokenizer(data.tokenizer)
+        if tokenizer.vocab_size > vocab_size:
+            raise UserError(
+                f"the tokenizer has token ids up to {tokenizer.vocab_size - 1}, outside the "
+                f"model's vocabulary of {vocab_size}; raise model.vocab_size"
+            )
+        if data.weights and len(data.weights) != len(data.train):
+            raise UserError(
+                f"data.weights has {len(data.weights)} numbers for {len(data.train)} sources; "
+                "give one for each --data"
+            )
+        groups = [(path,) for path in data.train] if data.weights else [data.train]
+        sources = [open_source(paths, tokenizer, text_field=data.text_field) for paths in groups]
+        streams = [training_rows(source, data, vocab_size) for source in sources]
+        for stream in streams:
+            stream[0]  # Foreign token files may hold ids that this model lacks.
+        self.stream = grain.MapDataset.mix(streams, data.weights) if data.weights else streams[0]
+        self.fingerprints = {
+            "tokenizer": tokenizers.fingerprint(tokenizer),
+            "data": ",".join(source.fingerprint() for source in sources),
+        }
+
+        self.held_out = None
+        if data.eval or not data.train:
+            source = open_source(data.eval, tokenizer, text_field=data.text_field, held_out=True)
+            sequences = Sequences(source, data, vocab_size)
+            self.held_out = HeldOut(sequences, tokenizer.eos_id, config.train.eval_tokens)
