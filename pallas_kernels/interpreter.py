@@ -43,4 +43,5 @@ def _private_cpu() -> Any:
     XLA runs callbacks on a pool with one thread per core. Independent callbacks can occupy all of
     it, and a program that one of them started on the same pool would then wait for ever.
     """
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.devices()[0]

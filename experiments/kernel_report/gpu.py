@@ -69,13 +69,25 @@ def taylor_kernels(
     return compiled_kernels(function, q, q, v, moments, ids, log_decay)
 
 
+def decode_kernels(value_dim: int) -> list[Kernel]:
+    """The kernel of one step, which is the same with or without documents and decay."""
+    return taylor_kernels(
+        value_dim, state=True, documents=True, decay=True, gradient=False, length=1
+    )
+
+
 def rows() -> list[dict]:
     """A row for each Taylor kernel, plain and with state, documents and decay."""
-    return [
+    whole = [
         {"value_dim": value_dim, "options": "all" if full else "none", **kernel._asdict()}
         for value_dim in (64, 112)
         for full in (False, True)
         for kernel in taylor_kernels(value_dim, state=full, documents=full, decay=full)
+    ]
+    return whole + [
+        {"value_dim": value_dim, "options": "all", **kernel._asdict()}
+        for value_dim in (64, 112)
+        for kernel in decode_kernels(value_dim)
     ]
 
 

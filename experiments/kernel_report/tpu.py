@@ -10,7 +10,7 @@ import os
 import pathlib
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -18,7 +18,12 @@ import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
 from pallas_kernels.targets import compile_for
-from pallas_kernels.taylor import tpu
+from pallas_kernels.taylor import tpu as taylor
+from pallas_kernels.taylor.features import zero_moments
+from pallas_kernels.window import tpu as window
+from pallas_kernels.window.ring import Ring
+
+HEADS, DIM, WINDOW = 16, 16, 64
 
 
 def count_bundles(target: str, function: Callable[..., Any], *args: Any) -> dict[str, int]:
@@ -38,28 +43,45 @@ def count_bundles(target: str, function: Callable[..., Any], *args: Any) -> dict
 
 
 def rows(target: str = "v5e:2x2") -> list[dict]:
-    """Bundles per token and head of Taylor attention in bfloat16, for each of its kernels."""
-    batch, length, heads = 4, 8192, 16
-    table = []
-    for value_dim in (64, 112):
-        q, v = (
-            jax.ShapeDtypeStruct((batch, length, heads, n), jnp.bfloat16) for n in (16, value_dim)
-        )
-        for kernel, bundles in count_bundles(target, _forward_and_backward, q, q, v, v).items():
-            table.append(
-                {
-                    "target": target,
-                    "kernel": kernel,
-                    "value_dim": value_dim,
-                    "bundles_per_token_and_head": round(bundles / (batch * length * heads), 2),
-                }
-            )
-    return table
+    """Bundles per token and head in bfloat16, for each kernel. The window is `WINDOW` keys."""
+    return [
+        {
+            "target": target,
+            "kernel": kernel,
+            "value_dim": value_dim,
+            "batch": q.shape[0],
+            "bundles_per_token_and_head": round(bundles / math.prod(q.shape[:3]), 2),
+        }
+        for value_dim in (64, 112)
+        for function, q, *args in _cases(value_dim)
+        for kernel, bundles in count_bundles(target, function, q, *args).items()
+    ]
 
 
-def _forward_and_backward(q: jax.Array, k: jax.Array, v: jax.Array, d_out: jax.Array) -> tuple:
-    out, pullback = jax.vjp(lambda q, k, v: tpu.attend(q, k, v, None, None, None)[0], q, k, v)
-    return out, pullback(d_out)
+def _cases(value_dim: int) -> Iterator[tuple]:
+    """Functions, each with its arguments, of which the first is the queries."""
+
+    def tokens(batch: int, length: int) -> list[jax.ShapeDtypeStruct]:
+        widths = DIM, value_dim
+        return [jax.ShapeDtypeStruct((batch, length, HEADS, n), jnp.bfloat16) for n in widths]
+
+    q, v = tokens(4, 8192)
+    yield _both_passes(lambda q, k, v: taylor.attend(q, k, v, None, None, None)[0]), q, q, v, v
+    yield _both_passes(lambda q, k, v: window.attend(q, k, v, None, WINDOW)), v, v, v, v
+    for batch in (16, 128):  # XLA stores the state in a different order at each.
+        q, v = tokens(batch, 1)
+        moments = jax.eval_shape(functools.partial(zero_moments, batch, HEADS, DIM, value_dim))
+        yield taylor.attend, q, q, v, moments, None, None
+    held = jax.ShapeDtypeStruct((batch, HEADS, WINDOW, value_dim), jnp.bfloat16)
+    yield window.decode, v, jax.eval_shape(lambda x: Ring(x, x, jnp.zeros(len(x), int)), held)
+
+
+def _both_passes(attend: Callable[..., jax.Array]) -> Callable[..., tuple]:
+    def run(q: jax.Array, k: jax.Array, v: jax.Array, d_out: jax.Array) -> tuple:
+        out, pullback = jax.vjp(attend, q, k, v)
+        return out, pullback(d_out)
+
+    return run
 
 
 @functools.cache

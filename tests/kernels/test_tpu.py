@@ -37,8 +37,7 @@ def plain(attend):
     return lambda *arrays: attend(*arrays, None, None, None)[0]
 
 
-def test_state_and_its_cotangent_cross_blocks(monkeypatch):
-    monkeypatch.setattr(scan, "MAX_CHUNKS_PER_BLOCK", 2)
+def test_state_and_its_cotangent_cross_blocks():
     documents = np.repeat([0, 1], [140, 500])[None]
     arrays = random_like(shapes(1, 640, 1, 16))
     _, moments = reference.attend(*arrays, zero_moments(1, 1, 16, 16), None, None)
@@ -46,7 +45,8 @@ def test_state_and_its_cotangent_cross_blocks(monkeypatch):
     def run(attend):
         return lambda *args: attend(*args, documents, jnp.array([-0.003]))
 
-    error = worst_error(run(interpreted), run(reference.attend), *arrays, moments)
+    in_three_blocks = functools.partial(interpreted, chunks_per_block=2)
+    error = worst_error(run(in_three_blocks), run(reference.attend), *arrays, moments)
     assert error < TOLERANCE["float32"]
 
 
@@ -60,15 +60,14 @@ def test_vmap_and_checkpoint():
 def two_cores(monkeypatch):
     interpreter = dataclasses.replace(scan.TPU_INTERPRETER, num_cores_or_threads=2)
     monkeypatch.setattr(scan, "TPU_INTERPRETER", interpreter)
-    monkeypatch.setattr(scan, "MAX_CHUNKS_PER_BLOCK", 1)
-    yield
+    yield functools.partial(interpreted, chunks_per_block=1)
     pltpu.reset_tpu_interpret_mode_state()
 
 
 def test_two_cores_share_the_heads_without_a_race(two_cores):
     arrays = random_like(shapes(1, 130, 2, 16))
     want = plain(reference.attend)(*arrays)
-    assert_close(jax.jit(plain(interpreted))(*arrays), want, TOLERANCE["float32"])
+    assert_close(jax.jit(plain(two_cores))(*arrays), want, TOLERANCE["float32"])
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="older interpreters only print races")
@@ -77,7 +76,7 @@ def test_a_race_raises(two_cores, monkeypatch):
     monkeypatch.setattr(scan, "GRID_SEMANTICS", ("parallel",) * 3)
     arrays = random_like(shapes(1, 256, 1, 16))
     with pytest.raises(Exception, match="RACE DETECTED"):
-        jax.block_until_ready(interpreted(*arrays, zero_moments(1, 1, 16, 16), None, None))
+        jax.block_until_ready(two_cores(*arrays, zero_moments(1, 1, 16, 16), None, None))
 
 
 def test_backward_stores_neither_features_nor_chunk_states():
@@ -127,7 +126,7 @@ def test_compiles(target, value_dim, extras):
 @pytest.mark.parametrize(
     "length, value_dim, dtype, extras",
     [
-        (1, 64, "bfloat16", "state"),
+        (2, 64, "bfloat16", "state"),
         (256, 16, "bfloat16", "documents"),
         (256, 64, "float32", "decay"),
         (4096, 112, "float32", "state documents decay"),  # The most VMEM.

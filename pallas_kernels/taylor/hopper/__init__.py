@@ -12,6 +12,7 @@ The sums of 64 value columns fill about 100 of a thread's 255 registers. Wider v
 into strips, each an independent head with the same queries and keys.
 
     forward.py, backward.py   the mathematics of one chunk
+    decode.py                 one token, in a kernel of its own
     sums.py                   the features, and the sums over earlier chunks
     chunk.py                  causality, documents and decay
     walk.py                   the grid, and the copies to and from the chip
@@ -25,8 +26,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.gradients import with_gradient_of
+from pallas_kernels.taylor import xla
 from pallas_kernels.taylor.features import Moments
 from pallas_kernels.taylor.hopper.backward import Residuals, backward
+from pallas_kernels.taylor.hopper.decode import MAX_DECODE_WIDTH, decode
 from pallas_kernels.taylor.hopper.forward import forward
 from pallas_kernels.taylor.hopper.tiles import DIM
 
@@ -58,6 +62,10 @@ def attend(
     interpret: bool = False,
 ) -> tuple[jax.Array, Moments | None]:
     """Computes `reference.attend`."""
+    if moments is not None and q.shape[1] == 1 and v.shape[-1] <= MAX_DECODE_WIDTH:
+        documents = jnp.zeros((1, 1), jnp.int32) if documents is None else documents
+        kernel = functools.partial(decode, interpret=interpret)
+        return with_gradient_of(xla.decode, kernel)(q, k, v, moments, documents, log_decay)
     return _attend(interpret, q, k, v, moments, documents, log_decay)
 
 

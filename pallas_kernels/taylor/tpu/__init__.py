@@ -13,6 +13,7 @@ fold the transposes into the projections on either side.
     tiles.py     products and features of a block of chunks
     forward.py   the output
     backward.py  the gradients
+    decode.py    one token, in a kernel of its own
 """
 
 import functools
@@ -20,16 +21,21 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.gradients import with_gradient_of
 from pallas_kernels.segments import PADDING
+from pallas_kernels.taylor import xla
 from pallas_kernels.taylor.features import Moments
 from pallas_kernels.taylor.tpu.backward import backward
+from pallas_kernels.taylor.tpu.decode import decode
 from pallas_kernels.taylor.tpu.forward import forward
 from pallas_kernels.taylor.tpu.legs import Context, make_context
-from pallas_kernels.taylor.tpu.scan import padded_length
+from pallas_kernels.taylor.tpu.scan import block_length
 from pallas_kernels.taylor.tpu.tiles import CHUNK, DIM, PACKED_ROWS
 
 MAX_VALUE_DIM = CHUNK - PACKED_ROWS
 """The values and the denominator share one tile of the state."""
+CHUNKS_PER_BLOCK = 8
+TILES = [{"chunks_per_block": count} for count in (2, 4, 8, 16)]
 
 
 def unsupported(q: jax.Array, v: jax.Array) -> str | None:
@@ -52,10 +58,17 @@ def attend(
     log_decay: jax.Array | None,
     *,
     interpret: bool = False,
+    chunks_per_block: int = CHUNKS_PER_BLOCK,
 ) -> tuple[jax.Array, Moments | None]:
     """Computes `reference.attend`."""
     batch, length, _, value_dim = v.shape
-    padding = padded_length(length) - length
+    if moments is not None and length == 1:
+        documents = jnp.zeros((1, 1), jnp.int32) if documents is None else documents
+        kernel = functools.partial(decode, interpret=interpret)
+        return with_gradient_of(xla.decode, kernel)(q, k, v, moments, documents, log_decay)
+
+    block = block_length(length, chunks_per_block)
+    padding = -length % block
     # Tokens added at the end change no output, but they must be kept out of the state.
     if padding and documents is None and moments is not None:
         documents = jnp.zeros((batch, length), jnp.int32)
@@ -66,7 +79,7 @@ def attend(
     )
     state = None if moments is None else _join(moments)
 
-    out, state = _attend(q, k, v, state, make_context(documents, log_decay), interpret)
+    out, state = _attend(q, k, v, state, make_context(documents, log_decay), block, interpret)
 
     out = out[..., :length].transpose(0, 3, 1, 2)
     return out, None if state is None else Moments(state[..., :value_dim], state[..., value_dim])
@@ -78,16 +91,17 @@ def _join(moments: Moments) -> jax.Array:
     return jnp.concatenate([moments.numerator, moments.denominator[..., None], zeros], axis=-1)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6))
 def _attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
     state: jax.Array | None,
     context: Context,
+    block: int,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
-    return _attend_and_save(q, k, v, state, context, interpret)[0]
+    return _attend_and_save(q, k, v, state, context, block, interpret)[0]
 
 
 def _attend_and_save(
@@ -96,14 +110,15 @@ def _attend_and_save(
     v: jax.Array,
     state: jax.Array | None,
     context: Context,
+    block: int,
     interpret: bool,
 ) -> tuple[tuple[jax.Array, jax.Array | None], tuple]:
-    out, normalizer, new_state = forward(q, k, v, state, context, interpret=interpret)
+    out, normalizer, new_state = forward(q, k, v, state, context, block=block, interpret=interpret)
     return (out, new_state), (q, k, v, state, context, out, normalizer)
 
 
-def _attend_backward(interpret: bool, saved: tuple, cotangents: tuple) -> tuple:
-    return *backward(*saved, *cotangents, interpret=interpret), None
+def _attend_backward(block: int, interpret: bool, saved: tuple, cotangents: tuple) -> tuple:
+    return *backward(*saved, *cotangents, block=block, interpret=interpret), None
 
 
 _attend.defvjp(_attend_and_save, _attend_backward)

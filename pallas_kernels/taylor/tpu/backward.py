@@ -29,11 +29,12 @@ def backward(
     d_out: jax.Array,
     d_state: jax.Array | None,
     *,
+    block: int,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
     """Returns the gradients of q, k, v and the incoming state."""
     scan = functools.partial(
-        scan_blocks, context=context, value_dim=v.shape[2], interpret=interpret
+        scan_blocks, context=context, value_dim=v.shape[2], block=block, interpret=interpret
     )
     _, (dq_earlier, d_denominator) = scan(
         _query_step,

@@ -20,6 +20,7 @@ def forward(
     state: jax.Array | None,
     context: Context,
     *,
+    block: int,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """Returns the output, the reciprocal of its denominator, and the new state."""
@@ -31,6 +32,7 @@ def forward(
         outputs=(v, jax.ShapeDtypeStruct((batch, heads, 1, length), jnp.float32)),
         context=context,
         value_dim=value_dim,
+        block=block,
         name="taylor_forward",
         interpret=interpret,
     )

@@ -17,22 +17,16 @@ from pallas_kernels.interpreter import TPU_INTERPRETER, without_effects
 from pallas_kernels.taylor.tpu.legs import Context, make_legs
 from pallas_kernels.taylor.tpu.tiles import CHUNK, FEATURES, PACKED_ROWS
 
-MAX_CHUNKS_PER_BLOCK = 8
 GRID_SEMANTICS: Any = ("parallel", "parallel", "arbitrary")
 
 Step = Callable[..., tuple[jax.Array, tuple[jax.Array, ...]]]
 """(legs, state, *inputs) -> (state, outputs), on arrays of [chunks, rows, CHUNK]."""
 
 
-def block_length(length: int) -> int:
+def block_length(length: int, max_chunks: int) -> int:
     """The tokens in a block: the fewest that cover `length` in as few blocks as allowed."""
-    blocks = pl.cdiv(length, MAX_CHUNKS_PER_BLOCK * CHUNK)
+    blocks = pl.cdiv(length, max_chunks * CHUNK)
     return pl.cdiv(length, blocks * CHUNK) * CHUNK
-
-
-def padded_length(length: int) -> int:
-    """`length`, rounded up to whole blocks."""
-    return length + -length % block_length(length)
 
 
 def scan_blocks(
@@ -43,6 +37,7 @@ def scan_blocks(
     context: Context,
     *,
     value_dim: int,
+    block: int,
     name: str,
     interpret: bool,
     reverse: bool = False,
@@ -56,9 +51,9 @@ def scan_blocks(
         inputs: arrays of [batch, heads, rows, time], a whole number of blocks long.
         outputs: the shapes and types of the results, laid out like the inputs.
         context: documents and decay.
+        block: the tokens in a block.
     """
     batch, heads, _, length = inputs[0].shape
-    block = block_length(length)
     blocks = length // block
     state_shape = (FEATURES, value_dim + PACKED_ROWS)
 
