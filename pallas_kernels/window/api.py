@@ -14,7 +14,10 @@ from pallas_kernels.errors import UserError
 from pallas_kernels.precision import check_dtypes
 from pallas_kernels.window.ring import Ring
 
-WINDOW = Operation("pallas_kernels.window", fused={"tpu": ("tpu",), "cudnn": ("hopper", "gpu")})
+WINDOW = Operation(
+    "pallas_kernels.window",
+    fused={"tpu": ("tpu",), "cudnn": ("hopper", "gpu"), "triton": ("gpu", "hopper")},
+)
 
 
 class WindowState(NamedTuple):
@@ -67,7 +70,7 @@ def window_attention(
         state: from `init_window_state` or an earlier call. None keeps no state. A document that
             outgrows full attention's state raises, or under `jit` gives NaN.
         segment_ids: [batch, time]. 0 is padding; a change between other ids starts afresh.
-        implementation: `auto`, `reference`, `xla`, `tpu` or `cudnn`.
+        implementation: `auto`, `reference`, `xla`, `tpu`, `cudnn` or `triton`.
         interpret: runs a named fused kernel on the CPU.
 
     Returns:

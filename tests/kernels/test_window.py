@@ -12,6 +12,7 @@ from pallas_kernels.window.api import WINDOW
 from tests.kernels.backends import (
     TOLERANCE,
     assert_close,
+    case,
     in_float64,
     in_pieces,
     normal,
@@ -25,12 +26,13 @@ TYPES = {
     "reference": ["float32", "bfloat16", "float16"],
     "xla": ["float32", "bfloat16", "float16"],
     "tpu": ["float32", "bfloat16"],
+    "triton": ["float32", "float16"],
 }
 every_type = pytest.mark.parametrize(
-    "name, dtype", [(name, dtype) for name, dtypes in TYPES.items() for dtype in dtypes]
+    "name, dtype", [case(name, dtype) for name, dtypes in TYPES.items() for dtype in dtypes]
 )
 every_backend = pytest.mark.parametrize(
-    "name, dtype", [(name, dtypes[0]) for name, dtypes in TYPES.items()]
+    "name, dtype", [case(name, dtypes[0]) for name, dtypes in TYPES.items()]
 )
 
 
