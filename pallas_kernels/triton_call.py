@@ -5,6 +5,7 @@ of compile-time constants. Every array leads with the batch, and the grid has on
 each row of the batch has the same number of programs. So `vmap` is just a larger batch.
 """
 
+import dataclasses
 import functools
 import re
 import threading
@@ -19,7 +20,7 @@ import numpy as np
 import triton
 import triton.language as tl
 from triton.language import core  # noqa: F401  The interpreter takes over the modules it sees here.
-from triton.runtime.interpreter import GridExecutor
+from triton.runtime.interpreter import GridExecutor, interpreter_builder
 
 from pallas_kernels.dispatch import target_chip
 from pallas_kernels.errors import UserError
@@ -117,7 +118,10 @@ def _interpret(
 
         # Not TRITON_INTERPRET: that is read on import, and would rule out compiling for good.
         as_python = mock.patch.object(triton.JITFunction, "__call__", _call_as_python)
-        with _interpreter_lock, as_python, np.errstate(all="ignore"):
+        # Outside debug mode the overflow checks are computed, slowly, and then thrown away.
+        options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
+        unchecked = mock.patch.object(interpreter_builder, "options", options)
+        with _interpreter_lock, as_python, unchecked, np.errstate(all="ignore"):
             GridExecutor(program, [], grid)()
         return outputs
 

@@ -3,15 +3,18 @@
 One program walks along one strip of one head's value columns, a chunk of tokens at a time.
 Within a chunk it forms the weights 1 + s + s²/2 directly. Earlier chunks reach it through
 float32 sums, which stay on the chip from the first token to the last, as do the features.
+The denominator has light walks of its own, which leaves the registers to the numerator.
 
 The weight is symmetric in q and k, so dv is the same walk in reverse with their roles swapped.
-A second kernel differentiates the read, and gives dq going forward and dk in reverse. Besides
-the inputs and the output, the backward pass needs only each token's denominator.
+Other walks differentiate the read, for dq going forward and for dk in reverse. What pairs within
+a chunk add to those two needs no sums, and is computed in parallel. Besides the inputs and the
+output, the backward pass needs only each token's denominator.
 
-    walks.py                       the two kernels
-    numerator.py, denominator.py   the features, and the sums over other chunks
-    chunk.py                       addresses, causality, documents and decay
+    numerator.py, denominator.py   the walks
+    local.py                       gradients within a chunk
     decode.py                      the kernel for one token
+    features.py                    the features, and the numerator's sums
+    chunk.py                       addresses, causality, documents and decay
     plan.py                        compile-time constants
 """
 
@@ -28,13 +31,17 @@ from pallas_kernels.gradients import with_gradient_of
 from pallas_kernels.segments import PADDING
 from pallas_kernels.taylor import xla
 from pallas_kernels.taylor.features import Moments, coefficients
+from pallas_kernels.taylor.triton.chunk import DIM
 from pallas_kernels.taylor.triton.decode import taylor_decode
-from pallas_kernels.taylor.triton.numerator import DIM
+from pallas_kernels.taylor.triton.denominator import taylor_denominator, taylor_denominator_slopes
+from pallas_kernels.taylor.triton.local import taylor_local_slopes
+from pallas_kernels.taylor.triton.numerator import taylor_slopes, taylor_values
 from pallas_kernels.taylor.triton.plan import Plan
-from pallas_kernels.taylor.triton.walks import taylor_slopes, taylor_values
 from pallas_kernels.triton_call import launch
 
 MAX_VALUE_DIM = 256
+# Wider operands need shorter chunks. The interpreter, which pays by the step, takes the longest.
+CHUNK = {"bfloat16": 64, "float16": 32, "float32": 16}
 TILES = [
     {"chunk": chunk, "strip": strip, "warps": warps, "stages": stages}
     for chunk, strip, warps in ((32, 32, 4), (32, 64, 4), (64, 32, 4), (64, 64, 4), (64, 64, 8))
@@ -72,7 +79,7 @@ def attend(
         length,
         heads,
         value_dim,
-        chunk=chunk or {"bfloat16": 64, "float16": 32, "float32": 16}[v.dtype.name],
+        chunk=chunk or CHUNK["bfloat16" if interpret else v.dtype.name],
         strip=min(strip, padded_width),
         precision="ieee" if v.dtype == jnp.float32 else "tf32",
         has_moments=moments is not None,
@@ -87,24 +94,23 @@ def attend(
 
     counts = None if documents is None else (documents != PADDING).sum(axis=1, dtype=jnp.int32)
     context = (documents, counts, _per_row(log_decay, batch))
-    return _attend(_Walker(plan, warps, stages, interpret), q, k, v, moments, context)
+    return _attend(_Launcher(plan, warps, stages, interpret), q, k, v, moments, context)
 
 
-class _Walker(NamedTuple):
-    """Launches a program for each strip of each head."""
-
+class _Launcher(NamedTuple):
     plan: Plan
     warps: int
     stages: int
     interpret: bool
 
-    def __call__(self, kernel: Any, inputs: tuple, outputs: tuple, reverse: bool = False) -> list:
+    def __call__(self, kernel: Any, inputs: tuple, outputs: tuple, **changes: Any) -> list:
+        plan = dataclasses.replace(self.plan, **changes)
         return launch(
             kernel,
             inputs,
             outputs,
-            dataclasses.replace(self.plan, reverse=reverse),
-            programs_per_row=self.plan.heads * self.plan.strips,
+            plan,
+            programs_per_row=plan.heads * plan.parts,
             warps=self.warps,
             stages=self.stages,
             interpret=self.interpret,
@@ -112,51 +118,73 @@ class _Walker(NamedTuple):
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(walk: _Walker, *inputs: Any) -> tuple[jax.Array, Moments | None]:
-    return _forward(walk, *inputs)[0]
+def _attend(run: _Launcher, *inputs: Any) -> tuple[jax.Array, Moments | None]:
+    return _forward(run, *inputs)[0]
 
 
 def _forward(
-    walk: _Walker, q: jax.Array, k: jax.Array, v: jax.Array, moments: Moments | None, context: tuple
+    run: _Launcher,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    moments: Moments | None,
+    context: tuple,
 ) -> tuple:
     batch, length, heads, _ = v.shape
-    sums = moments or (None, None)
+    numerator, denominator = moments or (None, None)
     per_token = jax.ShapeDtypeStruct((batch, heads, length), jnp.float32)
-    out, reciprocal, *final = walk(
-        taylor_values, (q, k, v, None, *sums, *context), (v, per_token, *sums)
+    reciprocals, denominator = run(
+        taylor_denominator,
+        (q, k, denominator, *context[:2]),
+        (per_token, denominator),
+        split="nothing",
     )
-    return (out, moments and Moments(*final)), (q, k, v, moments, context, out, reciprocal)
+    out, numerator = run(taylor_values, (q, k, v, reciprocals, numerator, *context), (v, numerator))
+    final = None if moments is None else Moments(numerator, denominator)
+    return (out, final), (q, k, v, moments, context, out, reciprocals)
 
 
-def _backward(walk: _Walker, saved: tuple, cotangents: tuple) -> tuple:
-    q, k, v, moments, context, out, reciprocal = saved
+def _backward(run: _Launcher, saved: tuple, cotangents: tuple) -> tuple:
+    q, k, v, moments, context, out, reciprocals = saved
+    documents, counts, log_decay = context
     d_out, d_moments = cotangents
-    along_out = (d_out.astype(jnp.float32) * out).sum(axis=-1)
-    scalars = (reciprocal, -reciprocal * along_out.mT)
+    part = jax.ShapeDtypeStruct(q.shape, jnp.float32)
+    shares = jax.ShapeDtypeStruct((*q.shape[:3], run.plan.strips, DIM.value), jnp.float32)
+    local_dq, local_dk, d_denominators = run(
+        taylor_local_slopes,
+        (q, k, v, out, d_out, reciprocals, documents, log_decay),
+        (part, part, reciprocals),
+        split="chunks",
+    )
+
+    def slopes(pair: tuple, wide: tuple, sums: Moments | None, reverse: bool) -> tuple:
+        numerator, denominator = sums or (None, None)
+        inputs = (*pair, *wide, reciprocals, numerator, *context)
+        (by_strip,) = run(taylor_slopes, inputs, (shares,), reverse=reverse)
+        dx, denominator = run(
+            taylor_denominator_slopes,
+            (*pair, d_denominators, denominator, documents, counts),
+            (part, denominator if reverse else None),
+            split="nothing",
+            reverse=reverse,
+        )
+        return dx + by_strip.sum(axis=3), denominator
+
     # The walks apply the coefficients on reading, but the moments' gradient already has them.
     weights = coefficients(DIM.value)
     weights = np.where(weights > 0, weights, np.float32(1))
-    sums, d_sums = moments or (None, None), _scaled(d_moments, 1 / weights) or (None, None)
-    strips = walk.plan.strips
-    shares = jax.ShapeDtypeStruct(
-        (*q.shape[:3], strips, DIM.value), q.dtype if strips == 1 else jnp.float32
-    )
-
-    dq, _ = walk(taylor_slopes, (q, k, v, d_out, *scalars, *sums, *context), (shares, None))
-    dk, d_denominator = walk(
-        taylor_slopes,
-        (k, q, d_out, v, *scalars, *d_sums, *context),
-        (shares, sums[1]),
-        reverse=True,
-    )
-    dv, _, d_numerator, _ = walk(
+    d_sums = _scaled(d_moments, 1 / weights)
+    dq, _ = slopes((q, k), (v, d_out), moments, reverse=False)
+    dk, d_denominator = slopes((k, q), (d_out, v), d_sums, reverse=True)
+    d_numerator = None if d_sums is None else d_sums.numerator
+    dv, d_numerator = run(
         taylor_values,
-        (k, q, d_out, reciprocal, *d_sums, *context),
-        (v, None, sums[0], None),
+        (k, q, d_out, reciprocals, d_numerator, *context),
+        (v, d_numerator),
         reverse=True,
     )
-    dq, dk = (x.sum(axis=3).astype(q.dtype) for x in (dq, dk))
-    return dq, dk, dv, _scaled(moments and Moments(d_numerator, d_denominator), weights), None
+    d_moments = _scaled(moments and Moments(d_numerator, d_denominator), weights)
+    return (dq + local_dq).astype(q.dtype), (dk + local_dk).astype(k.dtype), dv, d_moments, None
 
 
 _attend.defvjp(_forward, _backward)

@@ -1,19 +1,29 @@
 """One chunk of a walk: where its tokens lie, and what causality, documents and decay let pass."""
 
+import math
+
 import triton
 import triton.language as tl
 
 from pallas_kernels import segments
 
+DIM = tl.constexpr(16)
+SCALE = tl.constexpr(DIM.value**-0.5)
 PADDING = tl.constexpr(segments.PADDING)
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    return tl.dot(a, b, total, input_precision=plan.precision)
 
 
 @triton.jit
 def locate(plan: tl.constexpr) -> tuple:
-    """This program's row of the batch, head, and strip of value columns."""
-    program = tl.program_id(0).to(tl.int64)
-    strip = (program % plan.strips).to(tl.int32)
-    return program // (plan.strips * plan.heads), program // plan.strips % plan.heads, strip
+    """This program's row of the batch, its head, and its part: a strip, or a chunk."""
+    program = tl.program_id(0)
+    row, head = program // (plan.parts * plan.heads), program // plan.parts % plan.heads
+    return row.to(tl.int64), head, program % plan.parts
 
 
 @triton.jit
@@ -22,7 +32,7 @@ def chunk_start(step: tl.tensor, plan: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def tile(
+def _tile(
     array: tl.tensor, start: tl.tensor, columns: tl.tensor, width: tl.constexpr, plan: tl.constexpr
 ) -> tuple:
     """Pointers to [chunk, columns] of a [batch, time, heads, width] array, and their mask."""
@@ -38,7 +48,7 @@ def load_tile(
     array: tl.tensor, start: tl.tensor, columns: tl.tensor, width: tl.constexpr, plan: tl.constexpr
 ) -> tl.tensor:
     """A tile, in the type that products take. Long sums outgrow float16, so it becomes TF32."""
-    pointers, inside = tile(array, start, columns, width, plan)
+    pointers, inside = _tile(array, start, columns, width, plan)
     x = tl.load(pointers, inside, 0.0)
     if x.dtype == tl.float16:
         x = x.to(tl.float32)
@@ -46,7 +56,29 @@ def load_tile(
 
 
 @triton.jit
-def scalars(array: tl.tensor, start: tl.tensor, plan: tl.constexpr) -> tuple:
+def load_pair(
+    readers: tl.tensor, writers: tl.tensor, start: tl.tensor, plan: tl.constexpr
+) -> tuple:
+    """The chunk's queries and keys, in either order."""
+    dims = tl.arange(0, DIM)
+    return load_tile(readers, start, dims, DIM, plan), load_tile(writers, start, dims, DIM, plan)
+
+
+@triton.jit
+def store_tile(
+    array: tl.tensor,
+    start: tl.tensor,
+    columns: tl.tensor,
+    width: tl.constexpr,
+    x: tl.tensor,
+    plan: tl.constexpr,
+) -> None:
+    pointers, inside = _tile(array, start, columns, width, plan)
+    tl.store(pointers, x, inside)
+
+
+@triton.jit
+def _scalars(array: tl.tensor, start: tl.tensor, plan: tl.constexpr) -> tuple:
     """Pointers to [chunk] of a [batch, heads, time] array, and their mask."""
     row, head, _ = locate(plan)
     time = tl.arange(0, plan.chunk)
@@ -56,37 +88,62 @@ def scalars(array: tl.tensor, start: tl.tensor, plan: tl.constexpr) -> tuple:
 
 @triton.jit
 def load_scalars(array: tl.tensor, start: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    pointers, inside = scalars(array, start, plan)
+    pointers, inside = _scalars(array, start, plan)
     return tl.load(pointers, inside, 0.0)
 
 
 @triton.jit
-def load_row(counts: tl.tensor, log_decay: tl.tensor, plan: tl.constexpr) -> tuple:
-    """The row's number of real tokens, and the head's log₂ γ."""
-    row, head, _ = locate(plan)
-    count = tl.load(counts + row) if plan.has_documents else plan.length
-    rate = tl.load(log_decay + row * plan.heads + head) * 1.44269504 if plan.has_decay else 0.0
-    return count, rate
+def store_scalars(array: tl.tensor, start: tl.tensor, x: tl.tensor, plan: tl.constexpr) -> None:
+    pointers, inside = _scalars(array, start, plan)
+    tl.store(pointers, x, inside)
 
 
 @triton.jit
-def passage(documents: tl.tensor, count: tl.tensor, start: tl.tensor, plan: tl.constexpr) -> tuple:
-    """Which [reader, writer] pairs meet, and the gates of the sums over other chunks.
+def load_count(counts: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    """The row's number of real tokens."""
+    return tl.load(counts + locate(plan)[0]) if plan.has_documents else plan.length
 
-    The gates say who reads the sums, who writes to them, and whether they outlive the chunk.
-    """
-    time = tl.arange(0, plan.chunk)
-    visible = _distance(plan) >= 0
+
+@triton.jit
+def load_rate(log_decay: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    """The head's log₂ γ."""
+    row, head, _ = locate(plan)
+    return tl.load(log_decay + row * plan.heads + head) * LOG2_E if plan.has_decay else 0.0
+
+
+@triton.jit
+def visible(documents: tl.tensor, start: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    """Which [reader, writer] pairs of the chunk meet."""
+    meet = _distance(plan) >= 0
     if plan.has_documents:
-        documents += locate(plan)[0] * plan.length
-        own = tl.load(documents + start + time, start + time < count, PADDING)
-        entering = _document_before(documents, tl.minimum(start, count))
-        leaving = _document_before(documents, tl.minimum(start + plan.chunk, count))
-        visible &= own[:, None] == own[None, :]
-        early, late, keep = own == entering, own == leaving, entering == leaving
+        own = _documents_from(documents, start, plan)
+        meet &= own[:, None] == own[None, :]
+    return meet
+
+
+@triton.jit
+def weights(
+    x: tl.tensor, y: tl.tensor, documents: tl.tensor, start: tl.tensor, plan: tl.constexpr
+) -> tl.tensor:
+    """1 + s + s²/2 for the pairs that meet, and 0 for the rest."""
+    scores = dot(x, tl.trans(y), None, plan) * SCALE
+    return tl.where(visible(documents, start, plan), 1 + scores * (1 + 0.5 * scores), 0.0)
+
+
+@triton.jit
+def load_gates(
+    documents: tl.tensor, count: tl.tensor, start: tl.tensor, plan: tl.constexpr
+) -> tuple:
+    """Who reads the sums over other chunks, who writes to them, and whether they outlive this."""
+    if plan.has_documents:
+        own = _documents_from(documents, start, plan)
+        entering = _document_before(documents, tl.minimum(start, count), plan)
+        leaving = _document_before(documents, tl.minimum(start + plan.chunk, count), plan)
+        early, late, keep = own == entering, own == leaving, (entering == leaving).to(tl.float32)
     else:
-        early, late, keep = tl.full([plan.chunk], 1, tl.int1), time < count - start, 1.0
-    return visible, _oriented(early.to(tl.float32), late.to(tl.float32), keep * 1.0, plan)
+        early, late = tl.full([plan.chunk], 1, tl.int1), tl.arange(0, plan.chunk) < count - start
+        keep = 1.0
+    return _oriented(early.to(tl.float32), late.to(tl.float32), keep, plan)
 
 
 @triton.jit
@@ -102,6 +159,16 @@ def decayed(
         decays = _oriented(early, late, _power(rate, real), plan)
         read, write, keep = read * decays[0], write * decays[1], keep * decays[2]
     return read, write, keep
+
+
+@triton.jit
+def weigh_queries(
+    gates: tl.tuple, factors: tl.tensor, start: tl.tensor, plan: tl.constexpr
+) -> tuple:
+    """Puts a factor for each query into its gate: queries read, or in reverse write."""
+    read, write, keep = gates
+    factor = load_scalars(factors, start, plan)
+    return (read, write * factor, keep) if plan.reverse else (read * factor, write, keep)
 
 
 @triton.jit
@@ -130,5 +197,12 @@ def _power(rate: tl.tensor, steps: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _document_before(documents: tl.tensor, end: tl.tensor) -> tl.tensor:
-    return tl.load(documents + end - 1, end > 0, 0)
+def _documents_from(documents: tl.tensor, start: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    time = tl.arange(0, plan.chunk)
+    first = documents + locate(plan)[0] * plan.length + start
+    return tl.load(first + time, time < plan.length - start, PADDING)
+
+
+@triton.jit
+def _document_before(documents: tl.tensor, end: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    return tl.load(documents + locate(plan)[0] * plan.length + end - 1, end > 0, 0)

@@ -3,16 +3,8 @@
 import triton
 import triton.language as tl
 
-from pallas_kernels.taylor.triton.chunk import PADDING
-from pallas_kernels.taylor.triton.numerator import (
-    CONSTANT,
-    DIM,
-    FEATURES,
-    GROUP,
-    GROUPS,
-    SCALE,
-    partner,
-)
+from pallas_kernels.taylor.triton.chunk import DIM, PADDING, SCALE
+from pallas_kernels.taylor.triton.features import CONSTANT, FEATURES, GROUP, GROUPS, partner
 
 
 @triton.jit

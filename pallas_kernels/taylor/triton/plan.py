@@ -1,6 +1,7 @@
 """What a Taylor kernel knows when it is compiled."""
 
 import dataclasses
+from typing import Literal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,6 +13,7 @@ class Plan:
         strip: the value columns that one program owns.
         precision: how `tl.dot` multiplies float32 operands, `ieee` or `tf32`.
         reverse: whether the walk runs from the last token to the first.
+        split: what a head's programs share out: its `strips`, its `chunks`, or `nothing`.
     """
 
     length: int
@@ -24,6 +26,7 @@ class Plan:
     has_documents: bool
     has_decay: bool
     reverse: bool = False
+    split: Literal["strips", "chunks", "nothing"] = "strips"
 
     @property
     def strips(self) -> int:
@@ -32,3 +35,8 @@ class Plan:
     @property
     def chunks(self) -> int:
         return -(-self.length // self.chunk)
+
+    @property
+    def parts(self) -> int:
+        """The programs for each head."""
+        return {"strips": self.strips, "chunks": self.chunks, "nothing": 1}[self.split]
