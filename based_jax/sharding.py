@@ -30,7 +30,8 @@ def partition(shape: Sequence[int], axes: Axes, mesh: AbstractMesh | None = None
     free = {
         name: size
         for name, size, kind in zip(mesh.axis_names, mesh.axis_sizes, mesh.axis_types, strict=True)
-        if kind == AxisType.Auto and size > 1
+        # Axes of size 1 stay in, or the gradient of `shard_map` would sum over them.
+        if kind == AxisType.Auto and mesh.size > 1
     }
     spec = []
     for size, axis in zip(shape, axes, strict=False):
@@ -89,9 +90,10 @@ def per_shard(
     split_time = state is None and state_before is not None
     spec = partition(sizes, ("batch", "time" if split_time else None, "heads"))
     rows, time, heads = spec
+    stretches = shard_count(sizes[1:2], ["time"]) if split_time else 1
 
     def run(arrays: Any, state: Any, segment_ids: Any, per_head: Any) -> tuple[jax.Array, Any]:
-        if time is None or state_before is None:
+        if state_before is None or stretches == 1:
             return kernel(*arrays, state=state, segment_ids=segment_ids, **per_head)
         state = state_before(time, *arrays, segment_ids=segment_ids, **per_head)
         return kernel(*arrays, state=state, segment_ids=segment_ids, **per_head)[0], None

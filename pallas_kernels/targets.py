@@ -23,6 +23,7 @@ OFFLINE_TPU_ENVIRONMENT = {
     "TPU_WORKER_ID": "0",
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",  # Need not match the target.
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # Its lock guards a device, and none is used.
 }
 
 

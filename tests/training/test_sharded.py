@@ -96,6 +96,7 @@ def test_a_million_tokens_take_an_eighth_of_the_memory_and_stay_put():
 
     one, eight = compiled({}), compiled({"sequence": 8})
     share = eight.memory_analysis().temp_size_in_bytes / one.memory_analysis().temp_size_in_bytes
+    print(f"share of one device's memory: {share:.3f}")
     assert share < 0.15
     moved = re.findall(r"= (.*) (?:all-\S+|collective-\S+|reduce-scatter)\(", eight.as_text())
     shapes = re.findall(r"\[([\d,]+)\]", " ".join(moved))
