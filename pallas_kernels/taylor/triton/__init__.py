@@ -55,6 +55,8 @@ def unsupported(q: jax.Array, v: jax.Array) -> str | None:
         return f"needs queries and keys of width {DIM.value}"
     if v.shape[-1] > MAX_VALUE_DIM:
         return f"needs a value width of at most {MAX_VALUE_DIM}"
+    if v.shape[1] * v.shape[2] * max(v.shape[3], DIM.value) >= 2**31:
+        return "needs fewer than 2³¹ values in a row of the batch"
     return None
 
 
@@ -160,7 +162,9 @@ def _backward(run: _Launcher, saved: tuple, cotangents: tuple) -> tuple:
     def slopes(pair: tuple, wide: tuple, sums: Moments | None, reverse: bool) -> tuple:
         numerator, denominator = sums or (None, None)
         inputs = (*pair, *wide, reciprocals, numerator, *context)
-        (by_strip,) = run(taylor_slopes, inputs, (shares,), reverse=reverse)
+        # With two wide tiles a step, loading ahead makes Ampere spill.
+        shallow = run._replace(stages=max(run.stages - 1, 1))
+        (by_strip,) = shallow(taylor_slopes, inputs, (shares,), reverse=reverse)
         dx, denominator = run(
             taylor_denominator_slopes,
             (*pair, d_denominators, denominator, documents, counts),

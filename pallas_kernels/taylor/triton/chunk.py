@@ -37,9 +37,10 @@ def _tile(
 ) -> tuple:
     """Pointers to [chunk, columns] of a [batch, time, heads, width] array, and their mask."""
     row, head, _ = locate(plan)
-    time = tl.arange(0, plan.chunk)[:, None]
-    corner = array + ((row * plan.length + start) * plan.heads + head) * width
-    inside = (time < plan.length - start) & (columns[None, :] < width)
+    time = tl.arange(0, plan.chunk)[:, None] + start
+    corner = array + (row * plan.length * plan.heads + head) * width
+    inside = (time < plan.length) & (columns[None, :] < width)
+    # Offsets within a row have 32 bits. Wider ones would cost registers that a walk lacks.
     return corner + (time * (plan.heads * width) + columns[None, :]), inside
 
 
@@ -101,14 +102,15 @@ def store_scalars(array: tl.tensor, start: tl.tensor, x: tl.tensor, plan: tl.con
 @triton.jit
 def load_count(counts: tl.tensor, plan: tl.constexpr) -> tl.tensor:
     """The row's number of real tokens."""
-    return tl.load(counts + locate(plan)[0]) if plan.has_documents else plan.length
+    return tl.load(counts + locate(plan)[0]) if plan.has_documents else tl.to_tensor(plan.length)
 
 
 @triton.jit
 def load_rate(log_decay: tl.tensor, plan: tl.constexpr) -> tl.tensor:
     """The head's log₂ γ."""
     row, head, _ = locate(plan)
-    return tl.load(log_decay + row * plan.heads + head) * LOG2_E if plan.has_decay else 0.0
+    rate = tl.load(log_decay + row * plan.heads + head) if plan.has_decay else tl.to_tensor(0.0)
+    return rate * LOG2_E
 
 
 @triton.jit

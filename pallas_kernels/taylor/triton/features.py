@@ -41,7 +41,8 @@ def load(moments: tl.tensor, plan: tl.constexpr) -> tuple:
 def store(moments: tl.tensor, sums: tl.tuple, plan: tl.constexpr) -> None:
     for group in tl.static_range(GROUPS):
         pointers, inside = _place(moments, group, plan)
-        tl.store(pointers, sums[group], inside)
+        # Vectorised, it would share the load's addresses, which then hold registers all along.
+        tl.store(tl.max_contiguous(pointers, [1, 1]), sums[group], inside)
 
 
 @triton.jit

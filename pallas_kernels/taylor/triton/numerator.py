@@ -49,8 +49,6 @@ def taylor_values(
         weights *= reciprocal[None, :] if plan.reverse else reciprocal[:, None]
         out = features.read(sums, x, read, dot(weights.to(x.dtype), payload, None, plan), plan)
         chunk.store_tile(results, start, columns, plan.value_dim, out, plan)
-        # Loaded anew: on Ampere the first copy would wait, transposed, in scarce registers.
-        payload = chunk.load_tile(payloads, start, columns, plan.value_dim, plan)
         sums = features.write(sums, y, payload, write, keep, plan)
     if plan.has_moments:
         features.store(sums_out, sums, plan)

@@ -11,6 +11,7 @@ cuts a long ring into blocks, attends within each in parallel, and merges the re
     plan.py    compile-time constants
 """
 
+import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -128,6 +129,8 @@ def _backward(run: _Launcher, saved: tuple, d_out: jax.Array) -> tuple:
         (q, log_totals),
         plan.heads * plan.query_blocks,
     )
+    # This kernel holds two gradients, which leaves registers for shorter steps only.
+    run = run._replace(plan=dataclasses.replace(plan, step=min(plan.step, 32)))
     dk, dv = run(
         flash.window_backward_keys,
         (*shared, baselines, ends),
