@@ -27,7 +27,7 @@ def partner(feature: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load(moments: tl.tensor, plan: tl.constexpr) -> tuple:
-    sums = ()
+    sums = ()  # type: tuple
     for group in tl.static_range(GROUPS):
         if plan.has_moments:
             pointers, inside = _place(moments, group, plan)
@@ -84,7 +84,7 @@ def write(
 ) -> tuple:
     """keep · sums + Σ gate · payload ⊗ monomials(y)."""
     first = (dot(y, _first_picks(1.0, y.dtype), None, plan) * gate[:, None]).to(y.dtype)
-    updated = ()
+    updated = ()  # type: tuple
     for group in tl.static_range(GROUPS):
         picks = _one_hot(partner(_features_of(group)), 1.0, y.dtype)
         mapped = _with_constant(first * _second_factor(y, picks, group, plan), gate, group)
