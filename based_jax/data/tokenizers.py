@@ -13,12 +13,6 @@ from pallas_kernels.errors import UserError
 
 FILE_NAME = "tokenizer.json"
 END_OF_TEXT_SPELLINGS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
-_PLAIN_TEXT: Any = {
-    "add_special_tokens": False,
-    "encode_special_tokens": True,
-    "padding": None,
-    "truncation": None,
-}
 
 
 class Tokenizer(Protocol):
@@ -59,10 +53,8 @@ class LibraryTokenizer:
     """Any tokenizer.json of the `tokenizers` library."""
 
     def __init__(self, definition: str, source: object) -> None:
-        import tokenizers
-
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(definition).compile()
+            self._tokenizer, self._plain = _compile(definition)
         except Exception as error:  # The library raises the base class.
             raise UserError(f"{source} is not a tokenizer.json: {error}") from None
         vocabulary = self._tokenizer.get_vocab()
@@ -73,10 +65,11 @@ class LibraryTokenizer:
         self._definition = definition
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, **_PLAIN_TEXT).ids
+        return self._tokenizer.encode(text, **self._plain).ids
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
-        encodings = self._tokenizer.encode_batch(texts, **_PLAIN_TEXT)
+        encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
+        encodings = encode(texts, **self._plain)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -84,6 +77,22 @@ class LibraryTokenizer:
 
     def to_json(self) -> str:
         return self._definition
+
+
+def _compile(definition: str) -> tuple[Any, dict[str, bool]]:
+    """The library's tokenizer, and the keywords with which it adds and obeys no special token.
+
+    Its interface changed at 1.0, and `transformers` still needs the older one.
+    """
+    import tokenizers
+
+    plain = {"add_special_tokens": False}
+    fields = json.loads(definition) | {"padding": None, "truncation": None}
+    tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(fields))
+    if hasattr(tokenizer, "compile"):
+        return tokenizer.compile(), plain | {"encode_special_tokens": True}
+    tokenizer.encode_special_tokens = True
+    return tokenizer, plain
 
 
 BUILTIN = {"bytes": ByteTokenizer}
