@@ -1,10 +1,12 @@
 """The `based` command. Each subcommand is a module with `define_flags` and `run`."""
 
+import contextlib
 import importlib
 import json
 import math
+import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from absl import flags
@@ -65,7 +67,8 @@ def run_program(
 
     runtime.configure()
     try:
-        result = run(values)
+        with _output_reserved():
+            result = run(values)
     except (UserError, OSError) as error:
         return _fail(program, str(error))
     except KeyboardInterrupt:
@@ -74,6 +77,19 @@ def run_program(
         return 0
     print(json.dumps(_finite(result)) if values.json else _readable(result))
     return int(result.get("ok") is False)
+
+
+@contextlib.contextmanager
+def _output_reserved() -> Iterator[None]:
+    """Sends what libraries print, as Gloo does from C++, to standard error."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def _fail(program: str, message: str) -> int:

@@ -102,8 +102,7 @@ def _advance(
                 saver.save(step, *resume.stored_form(state, schedule))
             elif last:
                 _check_failures(step, results, limit=1)
-            if preempted and not last:
-                print(f"\nStopping at step {step}; the same command resumes.", file=sys.stderr)
+            if preempted:
                 break
     return step
 

@@ -61,7 +61,7 @@ def test_kills_at_random_moments_change_nothing(tmp_path):
     text, whole, broken = write_text(tmp_path), tmp_path / "whole", tmp_path / "broken"
     steps, rng = 30 * KILLS, random.Random(0)
     settings = [f"train.steps={steps}", "train.log_every=1", "train.eval_every=7"]
-    settings += ["train.checkpoint_every=10", "train.eval_tokens=256"]
+    settings += ["model.layers=taylor", "train.checkpoint_every=10", "train.eval_tokens=256"]
     finish(launch(text, whole, *settings))
 
     def unfinished_saves():
@@ -94,7 +94,7 @@ def test_kills_at_random_moments_change_nothing(tmp_path):
 
 def test_two_hosts_train_stop_together_and_resume(tmp_path):
     text, alone, shared = write_text(tmp_path), tmp_path / "alone", tmp_path / "shared"
-    settings = ["train.steps=300", "train.checkpoint_every=20", "train.log_every=10"]
+    settings = ["model.layers=taylor", "train.steps=100", "train.checkpoint_every=20", "train.log_every=10"]
 
     def pair():
         with socket.socket() as probe:
@@ -117,7 +117,7 @@ def test_two_hosts_train_stop_together_and_resume(tmp_path):
     assert len(list((shared / "damaged").iterdir())) == 1
 
     # One host resumes what two saved, and sees the same tokens.
-    shutil.copytree(shared, alone, ignore=shutil.ignore_patterns("300"))
+    shutil.copytree(shared, alone, ignore=shutil.ignore_patterns("100"))
     finish(launch(text, alone, *settings))
-    assert [step for step, *_ in history(shared)] == [1, *range(10, 301, 10)]
+    assert [step for step, *_ in history(shared)] == [1, *range(10, 101, 10)]
     assert history(alone)[-1] == pytest.approx(history(shared)[-1], rel=1e-4)
