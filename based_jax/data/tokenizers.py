@@ -54,7 +54,7 @@ class LibraryTokenizer:
 
     def __init__(self, definition: str, source: object) -> None:
         try:
-            self._tokenizer, self._plain = _compile(definition)
+            self._tokenizer, self._plain = compile_definition(definition)
         except Exception as error:  # The library raises the base class.
             raise UserError(f"{source} is not a tokenizer.json: {error}") from None
         vocabulary = self._tokenizer.get_vocab()
@@ -79,7 +79,7 @@ class LibraryTokenizer:
         return self._definition
 
 
-def _compile(definition: str) -> tuple[Any, dict[str, bool]]:
+def compile_definition(definition: str) -> tuple[Any, dict[str, bool]]:
     """The library's tokenizer, and the keywords with which it adds and obeys no special token.
 
     Its interface changed at 1.0, and `transformers` still needs the older one.

@@ -9,7 +9,7 @@ Chunks are [batch, heads, dim, time]. With time last, a feature is the product o
 rows, which vectorises.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,7 @@ def attend(
 ) -> tuple[jax.Array, Moments | None]:
     """See `reference.attend`."""
     batch, length, heads, dim = q.shape
+    unmarked = documents is None
     if documents is None:
         documents = jnp.zeros((1, length), jnp.int32)
     if moments is not None and length == 1:
@@ -66,7 +67,10 @@ def attend(
     documents = pad(documents, PADDING).reshape(-1, count, chunk).swapaxes(0, 1)
     leaving = lax.cummax(jnp.maximum(documents.max(axis=-1), 0))
     entering = jnp.concatenate([jnp.zeros_like(leaving[:1]), leaving[:-1]])
-    chunks = _Chunk(chunk * jnp.arange(count), documents, entering, leaving)
+    # Padding of our own, at the very end, can reach only a state that is returned.
+    plain = unmarked and (moments is None or count * chunk == length)
+    held = None if plain else (entering, leaving)
+    chunks = _Chunk(chunk * jnp.arange(count), documents, held)
     out, memory = _scan((pad(q), pad(k), pad(v)), memory, chunks, log_decay)
     out = out[:, :length]
     return out, None if moments is None else Moments(memory[:, :, :-1].mT, memory[:, :, -1])
@@ -77,17 +81,17 @@ class _Chunk(NamedTuple):
 
     start: jax.Array
     documents: jax.Array
-    entering: jax.Array  # The document that the memory holds before this chunk,
-    leaving: jax.Array  # and the one that it holds afterwards.
+    # The memory's document before this chunk and after it; None if there is only ever one.
+    held: tuple[jax.Array, jax.Array] | None
 
     def read(self, x: jax.Array) -> jax.Array:
-        """From [batch, time, heads, dim] to float32 [batch, heads, dim, chunk]."""
+        """From [batch, time, heads, dim] to [batch, heads, dim, chunk]."""
         x = lax.dynamic_slice_in_dim(x, self.start, self.documents.shape[-1], axis=1)
         # In two moves: a single one strides by whole pages, and thrashes a CPU's cache.
-        return materialised(x.swapaxes(1, 2)).astype(jnp.float32).mT
+        return materialised(x.swapaxes(1, 2)).mT
 
     def write(self, into: jax.Array, x: jax.Array) -> jax.Array:
-        x = materialised(materialised(x).mT.astype(into.dtype)).swapaxes(1, 2)
+        x = materialised(x.mT).swapaxes(1, 2)
         return lax.dynamic_update_slice_in_dim(into, x, self.start, axis=1)
 
 
@@ -96,12 +100,14 @@ class _Terms:
 
     def __init__(self, qkv: tuple, chunk: _Chunk, log_decay: jax.Array | None) -> None:
         self.einsum = einsum_for(qkv[0].dtype)
-        self.q, self.k, self.v = map(chunk.read, qkv)
+        self.q, self.k, self.values = (x.astype(jnp.float32) for x in qkv)
+        self.v = self.values[:, :, :-1]
         self.scale = self.q.shape[2] ** -0.5
         self.coefficients = coefficients(self.q.shape[2])
-        self.values = jnp.concatenate([self.v, jnp.ones_like(self.v[:, :, :1])], axis=2)
         documents = chunk.documents[:, None, None, :]
-        entering, leaving = (x[:, None, None, None] for x in (chunk.entering, chunk.leaving))
+        if chunk.held is None:
+            documents = jnp.zeros_like(documents)
+        entering, leaving = (x[:, None, None, None] for x in chunk.held) if chunk.held else (0, 0)
         time = jnp.arange(documents.shape[-1])
         distance = time - time[:, None]  # [key, query]
         count = (documents != PADDING).sum(axis=-1, keepdims=True)
@@ -110,8 +116,8 @@ class _Terms:
             assert log_decay is not None
             return jnp.exp(log_decay[:, None, None] * jnp.maximum(steps, 0))
 
-        def gate(passes: jax.Array, steps: jax.Array) -> jax.Array:
-            passes = materialised(passes.astype(jnp.float32))
+        def gate(passes: Any, steps: jax.Array) -> Any:
+            passes = 1.0 if chunk.held is None else materialised(passes.astype(jnp.float32))
             if log_decay is None:
                 return passes
             is_numerator = jnp.arange(self.values.shape[2])[:, None] < self.v.shape[2]
@@ -147,7 +153,9 @@ def _scan_forward(
 ) -> tuple:
     def step(carry: tuple, chunk: _Chunk) -> tuple:
         memory, out = carry
-        t = _Terms(qkv, chunk, log_decay)
+        q, k, v = map(chunk.read, qkv)
+        pieces = q, k, jnp.concatenate([v, jnp.ones_like(v[:, :, :1])], axis=2)
+        t = _Terms(pieces, chunk, log_decay)
         if t.decay is None:
             sums = t.einsum("bhvj,bhji->bhvi", t.values, t.weights)
         else:
@@ -157,31 +165,31 @@ def _scan_forward(
             sums += t.read * t.einsum("bhvf,bhfi->bhvi", memory, t.query_features())
             memory = t.remember(memory)
         reciprocal = 1 / sums[:, :, -1:]
-        return (memory, chunk.write(out, sums[:, :, :-1] * reciprocal)), reciprocal
+        piece = (sums[:, :, :-1] * reciprocal).astype(out.dtype)
+        return (memory, chunk.write(out, piece)), (pieces, reciprocal)
 
-    reciprocal: jax.Array
-    (final, out), reciprocal = lax.scan(step, (memory, jnp.zeros_like(qkv[2])), chunks)
-    return (out, final), (qkv, memory, chunks, log_decay, out, reciprocal)
+    kept: tuple
+    (final, out), kept = lax.scan(step, (memory, jnp.zeros_like(qkv[2])), chunks)
+    return (out, final), (*kept, memory, chunks, log_decay, out)
 
 
 def _scan_backward(saved: tuple, cotangents: tuple) -> tuple:
-    qkv, memory, chunks, log_decay, out, reciprocal = saved
+    pieces, reciprocal, memory, chunks, log_decay, out = saved
     d_out, d_memory = cotangents
-    d_denominator = -jnp.einsum("bthv,bthv->bth", d_out, out, preferred_element_type=jnp.float32)
+    d_denominator = -(d_out.astype(jnp.float32) * out).sum(axis=-1, keepdims=True)
 
-    def d_sums_of(chunk: _Chunk, reciprocal: jax.Array) -> jax.Array:
-        parts = [chunk.read(d_out), chunk.read(d_denominator[..., None])]
-        return jnp.concatenate(parts, axis=2) * reciprocal
+    def forward_step(memory: jax.Array | None, inputs: tuple) -> tuple:
+        pieces, chunk, reciprocal = inputs
+        d_sums = jnp.concatenate([chunk.read(d_out), chunk.read(d_denominator)], 2) * reciprocal
+        if memory is None:
+            return None, (d_sums, None)
+        t = _Terms(pieces, chunk, log_decay)
+        d_features = t.einsum("bhvf,bhvi->bhfi", memory, d_sums * t.read)
+        return t.remember(memory), (d_sums, _features_pullback(t.q, d_features, t.coefficients))
 
-    def forward_step(memory: jax.Array, inputs: tuple) -> tuple:
-        t = _Terms(qkv, inputs[0], log_decay)
-        d_features = t.einsum("bhvf,bhvi->bhfi", memory, d_sums_of(*inputs) * t.read)
-        return t.remember(memory), _features_pullback(t.q, d_features, t.coefficients)
-
-    def reverse_step(carry: tuple, inputs: tuple) -> tuple:
-        d_memory, gradients = carry
-        chunk, reciprocal, dq_from_memory = inputs
-        t, d_sums = _Terms(qkv, chunk, log_decay), d_sums_of(chunk, reciprocal)
+    def reverse_step(d_memory: jax.Array | None, inputs: tuple) -> tuple:
+        pieces, chunk, d_sums, dq_from_memory = inputs
+        t = _Terms(pieces, chunk, log_decay)
         if t.decay is None:
             d_weights = t.einsum("bhvj,bhvi->bhji", t.values, d_sums)
         else:
@@ -198,12 +206,15 @@ def _scan_backward(saved: tuple, cotangents: tuple) -> tuple:
             dv += t.write * t.einsum("bhvf,bhfj->bhvj", d_memory, monomials(t.k, axis=2))
             read = t.einsum("bhvi,bhfi->bhvf", d_sums * t.read, t.query_features())
             d_memory = t.keep * d_memory + read
-        return (d_memory, tuple(map(chunk.write, gradients, (dq, dk, dv[:, :, :-1])))), None
+        return d_memory, tuple(x.astype(out.dtype) for x in (dq, dk, dv[:, :, :-1]))
 
-    dq = None if memory is None else lax.scan(forward_step, memory, (chunks, reciprocal))[1]
-    carry = d_memory, tuple(map(jnp.zeros_like, qkv))
-    (d_memory, gradients), _ = lax.scan(reverse_step, carry, (chunks, reciprocal, dq), reverse=True)
-    return gradients, d_memory, None, None
+    prepared: tuple = lax.scan(forward_step, memory, (pieces, chunks, reciprocal))[1]
+    gradients: tuple
+    d_memory, gradients = lax.scan(
+        reverse_step, d_memory, (pieces, chunks, *prepared), reverse=True
+    )
+    whole = (jnp.moveaxis(x, (0, 4), (1, 2)).reshape(*out.shape[:3], -1) for x in gradients)
+    return tuple(whole), d_memory, None, None
 
 
 _scan.defvjp(_scan_forward, _scan_backward)
@@ -242,5 +253,5 @@ def decode(
     numerator = (keep * decay)[..., None] * moments.numerator + keys[..., None] * v[:, :, None]
     denominator = keep * moments.denominator + keys
     total = jnp.where(real, (queries * denominator).sum(axis=-1, keepdims=True), 1)
-    out = jnp.einsum("bhf,bhfv->bhv", queries, numerator, precision="highest") / total
+    out = (queries[..., None] * numerator).sum(axis=2) / total
     return out[:, None].astype(dtype), Moments(numerator, denominator)

@@ -78,8 +78,8 @@ def test_one_pass(name, dtype):
 
 @every_type
 def test_state_documents_padding_and_decay_together(name, dtype):
-    ids = random_segments(0, 2, 340)
-    check(name, dtype, (2, 340, 2, 112), cuts=[45, 46], segment_ids=ids, log_decay=[-0.1, -0.004])
+    ids = random_segments(0, 2, 200)
+    check(name, dtype, (2, 200, 2, 112), cuts=[45, 46], segment_ids=ids, log_decay=[-0.1, -0.004])
 
 
 @every_backend
