@@ -12,16 +12,21 @@ if TYPE_CHECKING:
     from based_jax.mixers.base import Mixer
     from based_jax.model.config import ModelConfig
     from based_jax.model.generation import generate
+    from based_jax.model.hybrids import hierarchy_layers, replace_mixers
     from based_jax.model.language_model import LanguageModel
+    from based_jax.sharding import axis_rules
 
 __all__ = [
     "LanguageModel",
     "Mixer",
     "ModelConfig",
+    "axis_rules",
     "generate",
+    "hierarchy_layers",
     "load",
     "load_config",
     "load_tokenizer",
+    "replace_mixers",
 ]
 
 # Imported on first use, so that `based --help` does not wait for JAX.
@@ -29,10 +34,13 @@ _HOMES = {
     "LanguageModel": "model.language_model",
     "Mixer": "mixers.base",
     "ModelConfig": "model.config",
+    "axis_rules": "sharding",
     "generate": "model.generation",
+    "hierarchy_layers": "model.hybrids",
     "load": "loading",
     "load_config": "config.loading",
     "load_tokenizer": "loading",
+    "replace_mixers": "model.hybrids",
 }
 
 

@@ -1,6 +1,7 @@
 """Range checks for config dataclasses."""
 
 import math
+import typing
 from typing import Any
 
 from pallas_kernels.errors import UserError
@@ -19,6 +20,14 @@ def fraction(config: Any, *fields: str) -> None:
     for field in fields:
         if not 0 <= getattr(config, field) <= 1:
             raise UserError(f"{field} must lie between 0 and 1, not {getattr(config, field)}")
+
+
+def literals(config: Any) -> None:
+    """Raises unless each field that is annotated with a `Literal` holds one of its values."""
+    for field, hint in typing.get_type_hints(type(config)).items():
+        allowed, value = typing.get_args(hint), getattr(config, field)
+        if typing.get_origin(hint) is typing.Literal and value not in allowed:
+            raise UserError(f"{field} must be one of {', '.join(allowed)}, not {value!r}")
 
 
 def head_width(width: int, heads: int) -> int:

@@ -15,6 +15,17 @@ def parameter(value: jax.Array, axes: Axes = (), *, decayed: bool = True) -> nnx
     return nnx.Param(value, axes=tuple(axes), decayed=decayed)
 
 
+def constant(value: jax.Array) -> nnx.Param:
+    """An array that is drawn once and stored with the weights. Read it through `stop_gradient`."""
+    return nnx.Param(value, axes=(), decayed=False, constant=True)
+
+
+def step_bias(rngs: nnx.Rngs, size: int) -> nnx.Param:
+    """Mamba's: a bias whose softplus is log-uniform between 0.001 and 0.1."""
+    step = 0.01 * 10 ** uniform(rngs, (size,), 1)
+    return parameter(jnp.log(jnp.expm1(step)), decayed=False)
+
+
 def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float = INIT_STD) -> jax.Array:
     return std * jax.random.normal(rngs.params(), shape, jnp.float32)
 
@@ -45,7 +56,10 @@ _project.defvjp(lambda x, kernel: (_project(x, kernel), (x, kernel)), _project_b
 
 
 class Dense(nnx.Module):
-    """x @ kernel + bias, computed in `dtype`."""
+    """x @ kernel + bias, computed in `dtype`.
+
+    The kernel starts normal with `std`, or if that is given, uniform within fan_in_scale/√inputs.
+    """
 
     def __init__(
         self,
@@ -55,12 +69,18 @@ class Dense(nnx.Module):
         *,
         bias: bool = False,
         std: float = INIT_STD,
+        fan_in_scale: float | None = None,
         dtype: DTypeLike,
         rngs: nnx.Rngs,
     ) -> None:
         self.dtype = jnp.dtype(dtype)
         self.output_axis = None if axes[1] == "embed" else axes[1]
-        self.kernel = parameter(normal(rngs, (inputs, outputs), std), axes)
+        if fan_in_scale is None:
+            self.kernel = parameter(normal(rngs, (inputs, outputs), std), axes)
+        else:
+            self.kernel = parameter(
+                uniform(rngs, (inputs, outputs), fan_in_scale / inputs**0.5), axes
+            )
         self.bias = parameter(jnp.zeros(outputs), axes[1:], decayed=False) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -80,6 +100,28 @@ class RMSNorm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x.astype(jnp.float32)
         return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.epsilon) * self.gain[...]
+
+
+class LayerNorm(RMSNorm):
+    """`RMSNorm` of x less its mean, plus a bias."""
+
+    def __init__(self, width: int, epsilon: float) -> None:
+        super().__init__(width, epsilon)
+        self.bias = parameter(jnp.zeros(width), decayed=False)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return super().__call__(x - x.mean(-1, keepdims=True, dtype=jnp.float32)) + self.bias[...]
+
+
+NORMS = {"rms": RMSNorm, "layer": LayerNorm}
+
+
+def dropout(x: jax.Array, rate: float, key: jax.Array | None, site: int) -> jax.Array:
+    """Does nothing without a key. Each `site` draws its own mask from it."""
+    if key is None or not rate:
+        return x
+    kept = jax.random.bernoulli(jax.random.fold_in(key, site), 1 - rate, x.shape)
+    return jnp.where(kept, x / (1 - rate), 0)
 
 
 class SwiGLU(nnx.Module):

@@ -13,7 +13,7 @@ from based_jax.data import tokenizers
 from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import LanguageModel
 from based_jax.model.weights import Blueprint
-from based_jax.pretrained import based_authors
+from based_jax.pretrained import based_authors, export, llama, mamba
 from based_jax.pretrained.conversion import Settings, Tensors
 from based_jax.pretrained.files import CheckpointFiles
 from pallas_kernels.errors import UserError
@@ -32,10 +32,11 @@ class Stored(NamedTuple):
 def load(
     source: Source, *, dtype: ComputeType | None = None, mesh: Mesh | None = None
 ) -> LanguageModel:
-    """Loads a run's newest checkpoint, or the BASED authors' from a folder or a hub id.
+    """Loads a run's newest checkpoint, or from a folder or a hub id, an export, one of the BASED
+    authors' models or a Llama.
 
     Args:
-        dtype: the type to compute in. By default a run's own, and float32 for the others.
+        dtype: the type to compute in. By default our own models keep theirs, and others get float32.
         mesh: shards the weights over it as they are read.
     """
     return load_stored(source, dtype=dtype, mesh=mesh).model
@@ -47,8 +48,8 @@ def load_tokenizer(source: Source) -> tokenizers.Tokenizer:
         return tokenizers.open_tokenizer(os.fspath(source))
     files = CheckpointFiles(source)
     path = files.find(tokenizers.FILE_NAME)
-    if path is None:
-        files.config()
+    if path is None and files.config().get("model_type", "gpt2") != "gpt2":
+        raise UserError(f"{source} has no {tokenizers.FILE_NAME}; add the model's own")
     # The authors' checkpoints carry none: they all use GPT-2's.
     return tokenizers.open_tokenizer(path or "gpt2")
 
@@ -60,21 +61,29 @@ def load_stored(
     mesh = mesh or Mesh(jax.local_devices()[:1], ("device",))
     if not files.on_hub and files.find("run.json"):
         return _load_run(files, dtype, mesh)
-    config, weights = _convert(files)
+    if "format" in files.config():
+        (config, data), weights = export.read_config(files), files.tensors()
+    else:
+        (config, weights), data = _convert(files), DataConfig()
     blueprint = _blueprint(config, dtype)
     blueprint.check(weights, source)
     shardings = blueprint.shardings(mesh)
     placed = {name: _place(weights.pop(name), shardings[name]) for name in shardings}
-    return Stored(blueprint.build(placed), DataConfig())
+    return Stored(blueprint.build(placed), data)
 
 
 def _convert(files: CheckpointFiles) -> tuple[ModelConfig, dict[str, np.ndarray]]:
-    settings = Settings(files.config(), files.source)
-    settings.require("model_type", "gpt2")
+    fields = files.config()
+    settings = Settings(fields, files.source)
+    settings.require("model_type", "gpt2", "llama")
+    if settings.get("model_type", str, None) == "llama":
+        convert = llama.convert
+    else:
+        convert = mamba.convert if "ssm_cfg" in fields else based_authors.convert
     # The authors' trainer stored its own counters beside the model.
     arrays = {k.removeprefix("model."): x for k, x in files.tensors().items() if "metrics" not in k}
     tensors = Tensors(arrays, files.source)
-    converted = based_authors.convert(settings, tensors)
+    converted = convert(settings, tensors)
     tensors.refuse_leftovers()
     return converted
 

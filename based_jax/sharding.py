@@ -5,12 +5,15 @@ below, everything here does nothing.
 """
 
 import contextlib
+import contextvars
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
+
+from pallas_kernels.errors import UserError
 
 RULES: dict[str, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
@@ -22,6 +25,25 @@ RULES: dict[str, tuple[str, ...]] = {
 }
 
 Axes = Sequence[str | None]
+
+_rules = contextvars.ContextVar("rules", default=RULES)  # noqa: B039
+
+
+@contextlib.contextmanager
+def axis_rules(**rules: str | tuple[str, ...]) -> Iterator[None]:
+    """Maps logical axes to your own mesh's, as in `batch="x", heads="y"`, in place of our table.
+
+    Enter it inside the function that you `jit`: a cached trace would not see it change.
+    """
+    for axis in rules.keys() - RULES.keys():
+        raise UserError(f"there is no logical axis {axis}; use {', '.join(RULES)}")
+    token = _rules.set(
+        {axis: (n,) if isinstance(n, str) else tuple(n) for axis, n in rules.items()}
+    )
+    try:
+        yield
+    finally:
+        _rules.reset(token)
 
 
 def partition(shape: Sequence[int], axes: Axes, mesh: AbstractMesh | None = None) -> PartitionSpec:
@@ -35,7 +57,7 @@ def partition(shape: Sequence[int], axes: Axes, mesh: AbstractMesh | None = None
     }
     spec = []
     for size, axis in zip(shape, axes, strict=False):
-        names = [name for name in RULES.get(axis or "", ()) if name in free]
+        names = [name for name in _rules.get().get(axis or "", ()) if name in free]
         while size % math.prod(free[name] for name in names):
             names.pop()
         spec.append(tuple(names) or None)

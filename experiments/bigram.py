@@ -40,11 +40,6 @@ def bigram_loss(train: np.ndarray, held_out: np.ndarray, vocab_size: int, eos_id
     return float(-np.log(probability).mean())
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("data", None, "Text to train on.", values, required=True)
-    flags.DEFINE_string("eval_data", None, "Held-out text.", values, required=True)
-
-
 def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     preset, overrides = SCALES[values.scale]
     config = load_config(preset, [*overrides, "train.eval_tokens=null"])
@@ -63,4 +58,4 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    raise SystemExit(program.main("bigram", __doc__, run, define_flags))
+    raise SystemExit(program.main("bigram", __doc__, run, program.define_text))

@@ -14,6 +14,11 @@ FORMAT, FORMAT_VERSION = "based-jax results", 1
 Result = dict[str, Any]
 
 
+def define_text(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("data", None, "Text to train on.", values, required=True)
+    flags.DEFINE_string("eval_data", None, "Held-out text.", values, required=True)
+
+
 def main(
     name: str,
     summary: str | None,

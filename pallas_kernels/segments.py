@@ -79,6 +79,30 @@ def positions(documents: jax.Array, carried: jax.Array) -> tuple[jax.Array, jax.
     return time - origin, (documents != PADDING).sum(axis=1) - origin[:, -1]
 
 
+def positions_in_place(
+    segment_ids: jax.Array | None,
+    length: int,
+    carried: jax.Array,
+    carried_segment: jax.Array | None,
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """`positions` for tokens that stay where the caller has them, and the id to carry on."""
+    if segment_ids is None:
+        return carried[:, None] + jnp.arange(length), carried + length, carried_segment
+    rows = arrange(segment_ids, carried_segment)
+    position, total = positions(rows.documents, carried)
+    return rows.restore(position), total, rows.last_segment
+
+
+def flag_overflow(
+    out: jax.Array, documents: jax.Array, position: jax.Array, capacity: int
+) -> jax.Array:
+    """Raises if a document outgrew a state of `capacity` tokens; under `jit`, gives NaN there."""
+    overflowed = (documents != PADDING) & (position >= capacity)
+    if not isinstance(overflowed, jax.core.Tracer) and overflowed.any():
+        raise UserError(f"the document outgrew a state of {capacity} tokens; raise max_length")
+    return jnp.where(jnp.expand_dims(overflowed, range(2, out.ndim)), jnp.nan, out)
+
+
 def check_segment_ids(segment_ids: jax.Array, shape: tuple[int, ...]) -> None:
     """Raises unless `segment_ids` are integers of shape [batch, time]."""
     if segment_ids.shape != shape or jnp.issubdtype(segment_ids.dtype, jnp.inexact):

@@ -31,7 +31,7 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
     tokenizer = load_tokenizer(values.checkpoint)
     new_ids = generate(
         model,
-        [tokenizer.encode(prompt) or [tokenizer.eos_id] for prompt in values.prompt],
+        [tokenizer.encode_prompt(prompt) for prompt in values.prompt],
         max_new_tokens=values.max_new_tokens,
         temperature=values.temperature,
         key=jax.random.key(values.seed),

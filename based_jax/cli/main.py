@@ -16,6 +16,7 @@ COMMANDS = {
     "eval": ("evaluate", "Measure a checkpoint's perplexity."),
     "generate": ("generate", "Continue a prompt."),
     "prepare": ("prepare", "Tokenise a corpus into a token store."),
+    "export": ("export", "Write safetensors, with some layers replaced if you like."),
     "describe": ("describe", "Count a config's parameters and state."),
     "doctor": ("doctor", "List the devices, and check each kernel on them."),
 }

@@ -24,6 +24,10 @@ class Tokenizer(Protocol):
 
     def encode(self, text: str) -> list[int]: ...
 
+    def encode_prompt(self, text: str) -> list[int]:
+        """`encode`, after the start token if the model expects one. Never empty."""
+        ...
+
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]: ...
 
     def decode(self, ids: Iterable[int]) -> str: ...
@@ -38,6 +42,9 @@ class ByteTokenizer:
 
     def encode(self, text: str) -> list[int]:
         return list(text.encode())
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return self.encode(text) or [self.eos_id]
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -66,6 +73,11 @@ class LibraryTokenizer:
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, **self._plain).ids
+
+    def encode_prompt(self, text: str) -> list[int]:
+        frame = self._tokenizer.encode("", padding=None).ids
+        opening = [token for token in frame if token != self.eos_id]
+        return opening + self.encode(text) or [self.eos_id]
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)

@@ -3,6 +3,15 @@
 from based_jax.mixers.attention import Attention, AttentionConfig, WindowAttention, WindowConfig
 from based_jax.mixers.base import Mixer
 from based_jax.mixers.gated_conv import GatedConv, GatedConvConfig
+from based_jax.mixers.gated_deltanet import GatedDeltaNet, GatedDeltaNetConfig
+from based_jax.mixers.h3 import H3, H3Config
+from based_jax.mixers.hyena import Hyena, HyenaConfig
+from based_jax.mixers.linear import LinearAttention, LinearConfig
+from based_jax.mixers.log_linear import LogLinearAttention, LogLinearConfig
+from based_jax.mixers.mamba import Mamba, MambaConfig
+from based_jax.mixers.scalar_decay import ScalarDecay, ScalarDecayConfig
+from based_jax.mixers.small_conv import SmallConv, SmallConvConfig
+from based_jax.mixers.sparse import SparseAttention, SparseConfig
 from based_jax.mixers.taylor import TaylorAttention, TaylorConfig
 
 __all__ = [
@@ -10,7 +19,25 @@ __all__ = [
     "AttentionConfig",
     "GatedConv",
     "GatedConvConfig",
+    "GatedDeltaNet",
+    "GatedDeltaNetConfig",
+    "H3",
+    "H3Config",
+    "Hyena",
+    "HyenaConfig",
+    "LinearAttention",
+    "LinearConfig",
+    "LogLinearAttention",
+    "LogLinearConfig",
+    "Mamba",
+    "MambaConfig",
     "Mixer",
+    "ScalarDecay",
+    "ScalarDecayConfig",
+    "SmallConv",
+    "SmallConvConfig",
+    "SparseAttention",
+    "SparseConfig",
     "TaylorAttention",
     "TaylorConfig",
     "WindowAttention",

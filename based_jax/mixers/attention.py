@@ -29,6 +29,7 @@ class AttentionConfig:
         kv_heads: the number of key and value heads, if fewer.
         rotary_fraction: the share of each head that rotary positions turn; 0 for none.
         rotary_base: the base of the rotary frequencies.
+        bias: gives the four projections biases.
         implementation: the kernel's back end.
         interpret: runs a named fused kernel on the CPU.
     """
@@ -37,6 +38,7 @@ class AttentionConfig:
     kv_heads: int | None = None
     rotary_fraction: float = 1.0
     rotary_base: float = 10_000.0
+    bias: bool = False
     implementation: Literal["auto", "reference", "xla", "tpu", "cudnn", "triton"] = "auto"
     interpret: bool = False
 
@@ -84,11 +86,11 @@ class Attention(Mixer, kind="attention", config=AttentionConfig):
                 f"rotary positions turn pairs, but a head is {self.head_dim} wide; "
                 "change heads or lower rotary_fraction"
             )
-        project = functools.partial(Dense, width, axes=("embed", "heads"), dtype=dtype, rngs=rngs)
-        self.query = project(width)
-        self.key = project(self.kv_heads * self.head_dim)
-        self.value = project(self.kv_heads * self.head_dim)
-        self.out = Dense(width, width, ("heads", "embed"), std=output_std, dtype=dtype, rngs=rngs)
+        dense = functools.partial(Dense, width, bias=config.bias, dtype=dtype, rngs=rngs)
+        self.query = dense(width, ("embed", "heads"))
+        self.key = dense(self.kv_heads * self.head_dim, ("embed", "heads"))
+        self.value = dense(self.kv_heads * self.head_dim, ("embed", "heads"))
+        self.out = dense(width, ("heads", "embed"), std=output_std)
 
     def init_state(self, batch_size: int, max_length: int | None = None) -> WindowState:
         return init_window_state(
@@ -114,14 +116,31 @@ class Attention(Mixer, kind="attention", config=AttentionConfig):
         return self.out(merge_heads(y)), state
 
     def _attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, **context: Any
+        self, q: jax.Array, k: jax.Array, v: jax.Array, state: Any, segment_ids: jax.Array | None
     ) -> tuple[jax.Array, Any]:
-        config = self.config
+        if segment_ids is not None:
+            segments.check_segment_ids(segment_ids, q.shape[:2])
         if self.rotary_dim:
-            position = _positions(q, **context)
-            q, k = (rotate(a, position, self.rotary_dim, config.rotary_base) for a in (q, k))
-        kernel: Any = {"implementation": config.implementation, "interpret": config.interpret}
-        return window_attention(q, k, v, window=self.window, **kernel, **context)
+            carried = (
+                (state.ring.length, state.segment) if state else (jnp.zeros(1, jnp.int32), None)
+            )
+            position, *_ = segments.positions_in_place(segment_ids, q.shape[1], *carried)
+            q, k = (rotate(a, position, self.rotary_dim, self.config.rotary_base) for a in (q, k))
+        return self.attend_rotated(q, k, v, state, segment_ids)
+
+    def attend_rotated(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, state: Any, segment_ids: jax.Array | None
+    ) -> tuple[jax.Array, Any]:
+        return window_attention(
+            q,
+            k,
+            v,
+            window=self.window,
+            state=state,
+            segment_ids=segment_ids,
+            implementation=self.config.implementation,
+            interpret=self.config.interpret,
+        )
 
     def _state_before(
         self, axis: str, *qkv: jax.Array, segment_ids: jax.Array | None
@@ -153,13 +172,3 @@ def rotate(x: jax.Array, position: jax.Array, rotary_dim: int, base: float) -> j
     cos, sin = jnp.cos(angle), jnp.sin(angle)
     a, b, rest = jnp.split(x, [angle.shape[-1], 2 * angle.shape[-1]], axis=-1)
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1).astype(x.dtype)
-
-
-def _positions(x: jax.Array, state: WindowState | None, segment_ids: jax.Array | None) -> jax.Array:
-    """How many real tokens of its document precede each token."""
-    carried = jnp.zeros(1, jnp.int32) if state is None else state.ring.length
-    if segment_ids is None:
-        return carried[:, None] + jnp.arange(x.shape[1])
-    segments.check_segment_ids(segment_ids, x.shape[:2])
-    rows = segments.arrange(segment_ids, None if state is None else state.segment)
-    return rows.restore(segments.positions(rows.documents, carried)[0])

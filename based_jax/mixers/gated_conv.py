@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from based_jax import checks
 from based_jax.layers import INIT_STD, Dense
 from based_jax.mixers.base import Mixer
-from based_jax.mixers.short_conv import ConvState, ShortConv
+from based_jax.mixers.parts.short_conv import ConvState, ShortConv
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from based_jax.layers import INIT_STD, RMSNorm, SwiGLU
+from based_jax.layers import INIT_STD, NORMS, SwiGLU, dropout
 from based_jax.mixers.base import mixer_for
 from based_jax.model.config import ModelConfig
 
@@ -14,18 +14,26 @@ class Block(nnx.Module):
     """h ← h + mixer(norm(h)), then h ← h + mlp(norm(h))."""
 
     def __init__(self, config: ModelConfig, mixer: Any, *, rngs: nnx.Rngs) -> None:
-        width, dtype = config.width, config.dtype
+        width, dtype, norm = config.width, config.dtype, NORMS[config.norm]
         # Keeps the stream's variance independent of the number of branches that add to it.
-        std = INIT_STD * (2 * len(config.layer_names)) ** -0.5
-        self.mixer_norm = RMSNorm(width, config.norm_epsilon)
+        branches = len(config.layer_names) * (1 if config.mlp == "none" else 2)
+        std, hidden = INIT_STD * branches**-0.5, config.mlp_width or 2 * width
+        self.dropout = config.dropout
+        self.mixer_norm = norm(width, config.norm_epsilon)
         self.mixer = mixer_for(mixer)(width, mixer, output_std=std, dtype=dtype, rngs=rngs)
-        self.mlp_norm = RMSNorm(width, config.norm_epsilon)
-        hidden = config.mlp_width or 2 * width
-        self.mlp = SwiGLU(width, hidden, output_std=std, dtype=dtype, rngs=rngs)
+        self.mlp_norm = None if config.mlp == "none" else norm(width, config.norm_epsilon)
+        self.mlp = (
+            SwiGLU(width, hidden, output_std=std, dtype=dtype, rngs=rngs)
+            if config.mlp == "swiglu"
+            else None
+        )
 
     def __call__(
-        self, h: jax.Array, state: Any, segment_ids: jax.Array | None
+        self, h: jax.Array, state: Any, segment_ids: jax.Array | None, key: jax.Array | None = None
     ) -> tuple[jax.Array, Any]:
         mixed, state = self.mixer(self.mixer_norm(h), state=state, segment_ids=segment_ids)
-        h += mixed
-        return h + self.mlp(self.mlp_norm(h)), state
+        h += dropout(mixed, self.dropout, key, 0)
+        if self.mlp_norm is not None:
+            x = self.mlp_norm(h)
+            h += dropout(x if self.mlp is None else self.mlp(x), self.dropout, key, 1)
+        return h, state

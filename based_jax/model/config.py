@@ -14,7 +14,7 @@ MAX_DEPTH = 1024
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
-    """A stack of mixers between a tied embedding and head.
+    """A stack of mixers between an embedding and a head.
 
     Attributes:
         vocab_size: the number of embedding rows, padding rows included.
@@ -22,8 +22,15 @@ class ModelConfig:
         layers: each layer's mixer, by name; with `depth`, a pattern.
         depth: repeats and cuts `layers` to this many.
         mixers: the settings for each name. A name without any is that kind's defaults.
+        mlp: `swiglu`; `none`, as in Mamba; or `identity`, which keeps the MLP's norm and residual
+            as the paper's synthetic experiments do.
         mlp_width: the SwiGLU's hidden width; twice `width` if unset.
+        norm: `rms` or `layer`.
         norm_epsilon: the ε under the norm's root.
+        tied_head: uses the embedding as the head.
+        learned_positions: adds an embedding for each of this many positions in a document.
+        dropout: the rate on each mixer's and MLP's output, in training.
+        embedding_dropout: the rate on the embeddings, in training.
         dtype: the type to compute in. Weights and the residual stream are float32.
     """
 
@@ -32,12 +39,21 @@ class ModelConfig:
     layers: tuple[str, ...]
     depth: int | None = None
     mixers: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    mlp: Literal["swiglu", "none", "identity"] = "swiglu"
     mlp_width: int | None = None
+    norm: Literal["rms", "layer"] = "rms"
     norm_epsilon: float = 1e-5
+    tied_head: bool = True
+    learned_positions: int | None = None
+    dropout: float = 0.0
+    embedding_dropout: float = 0.0
     dtype: Literal["float32", "bfloat16"] = "float32"
 
     def __post_init__(self) -> None:
-        checks.at_least(1, self, "vocab_size", "width", "depth", "mlp_width")
+        checks.at_least(1, self, "vocab_size", "width", "depth", "mlp_width", "learned_positions")
+        checks.literals(self)
+        if not (0 <= self.dropout < 1 and 0 <= self.embedding_dropout < 1):
+            raise UserError("dropout and embedding_dropout must be at least 0 and below 1")
         checks.at_least(0, self, "norm_epsilon")
         if isinstance(self.layers, str) or not len(self.layers) >= 1:
             raise UserError("layers must list at least one mixer, such as [conv, taylor, window]")

@@ -73,7 +73,8 @@ def cast_for_inference(model: LanguageModel) -> LanguageModel:
         return model
     model = nnx.clone(model)
     matrices = [(m.kernel, m.dtype) for _, m in nnx.iter_graph(model) if isinstance(m, Dense)]
-    for matrix, dtype in [*matrices, (model.embedding, model.config.dtype)]:
+    tables = [(t, model.config.dtype) for t in (model.embedding, model.head) if t is not None]
+    for matrix, dtype in [*matrices, *tables]:
         matrix.set_value(matrix[...].astype(dtype))
     return model
 

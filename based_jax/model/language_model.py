@@ -1,26 +1,33 @@
 """The language model."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from based_jax.layers import RMSNorm, normal, parameter, precision_for
+from based_jax.layers import NORMS, dropout, normal, parameter, precision_for
 from based_jax.model.block import Block
 from based_jax.model.config import ModelConfig
+from based_jax.model.positions import LearnedPositions
 from based_jax.sharding import constrain
 from pallas_kernels.errors import UserError
 from pallas_kernels.segments import check_segment_ids
 
-State = tuple[Any, ...]
 Remat = Literal["none", "matmuls", "full"]
 
 _KEPT_FOR_BACKWARD = {
     "matmuls": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
     "full": jax.checkpoint_policies.nothing_saveable,
 }
+
+
+class State(NamedTuple):
+    """All that a model remembers. Opaque to callers."""
+
+    layers: tuple[Any, ...]
+    positions: Any
 
 
 class LanguageModel(nnx.Module):
@@ -33,11 +40,17 @@ class LanguageModel(nnx.Module):
         self.blocks = nnx.List(
             [Block(config, config.mixers[name], rngs=rngs) for name in config.layer_names]
         )
-        self.final_norm = RMSNorm(config.width, config.norm_epsilon)
+        self.final_norm = NORMS[config.norm](config.width, config.norm_epsilon)
+        self.head = (
+            None if config.tied_head else parameter(normal(rngs, table.shape), ("vocab", "embed"))
+        )
+        count = config.learned_positions
+        self.positions = None if count is None else LearnedPositions(count, config.width, rngs=rngs)
 
     def init_state(self, batch_size: int, max_length: int | None = None) -> State:
         """The state before any token. `max_length` matters only to mixers whose state grows."""
-        return tuple(block.mixer.init_state(batch_size, max_length) for block in self.blocks)
+        layers = tuple(block.mixer.init_state(batch_size, max_length) for block in self.blocks)
+        return State(layers, self.positions and self.positions.init_state(batch_size))
 
     def __call__(
         self, tokens: ArrayLike, *, state: State | None = None, segment_ids: ArrayLike | None = None
@@ -57,33 +70,39 @@ class LanguageModel(nnx.Module):
         state: State | None = None,
         segment_ids: ArrayLike | None = None,
         remat: Remat = "none",
+        dropout_key: jax.Array | None = None,
     ) -> tuple[jax.Array, State | None]:
         """The features [batch, time, width] that the head reads, and the new state.
 
         `remat` trades time for memory under `grad`: each block keeps everything (`none`), its
-        projections' outputs (`matmuls`), or its input alone (`full`).
+        projections' outputs (`matmuls`), or its input alone (`full`). Dropout needs a key.
         """
-        if state is not None and len(state) != len(self.blocks):
+        if state is not None and len(state.layers) != len(self.blocks):
             raise UserError("the state is another model's; make one with this model's init_state")
         ids = None if segment_ids is None else jnp.asarray(segment_ids)
         h = self._embed(jnp.asarray(tokens), ids)
+        positions = None if state is None else state.positions
+        if self.positions is not None:
+            h, positions = self.positions(h, positions, ids)
+        h = dropout(h, self.config.embedding_dropout, dropout_key, len(self.blocks))
         run = Block.__call__
         if remat != "none":
             run = jax.checkpoint(run, policy=_KEPT_FOR_BACKWARD[remat])
         states = []
         for index, block in enumerate(self.blocks):
             h = constrain(h, "batch", "time", None)
-            h, block_state = run(block, h, None if state is None else state[index], ids)
+            key = None if dropout_key is None else jax.random.fold_in(dropout_key, index)
+            h, block_state = run(block, h, None if state is None else state.layers[index], ids, key)
             states.append(block_state)
-        return self.final_norm(h), None if state is None else tuple(states)
+        return self.final_norm(h), None if state is None else State(tuple(states), positions)
 
     def logits(self, features: jax.Array) -> jax.Array:
-        """The tied head: [..., width] to float32 [..., vocab_size]."""
-        dtype = self.config.dtype
+        """The head: [..., width] to float32 [..., vocab_size]."""
+        dtype, table = self.config.dtype, self.embedding if self.head is None else self.head
         return jnp.einsum(
             "...d,vd->...v",
             features.astype(dtype),
-            self.embedding[...].astype(dtype),
+            table[...].astype(dtype),
             precision=precision_for(dtype),
             preferred_element_type=jnp.float32,
         )

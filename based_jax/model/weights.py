@@ -36,12 +36,14 @@ class Blueprint:
 
     @property
     def parameters(self) -> int:
-        return sum(shape.size for shape in self.shapes.values())
+        learned = (n for n, v in self.variables.items() if not v.get_metadata().get("constant"))
+        return sum(self.shapes[name].size for name in learned)
 
     def state_bytes(self, length: int) -> list[int]:
-        """Per layer, the size of the arrays that decoding carries for one sequence."""
+        """The arrays that decoding carries for one sequence: each layer's, then the rest."""
         state = jax.eval_shape(lambda: self.model.init_state(1, length))
-        return [sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(s)) for s in state]
+        parts = [*state.layers, state.positions]
+        return [sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(s)) for s in parts]
 
     def shardings(self, mesh: Mesh) -> dict[str, NamedSharding]:
         return {

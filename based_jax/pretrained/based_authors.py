@@ -1,10 +1,10 @@
-"""The BASED authors' checkpoints: a GPT-2 config with extra fields, and PyTorch weights."""
+"""The authors' BASED and Transformer++ checkpoints: a GPT-2 config with extra fields."""
 
 from typing import Any
 
 import numpy as np
 
-from based_jax.mixers import GatedConvConfig, TaylorConfig, WindowConfig
+from based_jax.mixers import AttentionConfig, GatedConvConfig, TaylorConfig, WindowConfig
 from based_jax.model.config import MAX_DEPTH, ModelConfig
 from based_jax.pretrained.conversion import Settings, Tensors
 
@@ -20,8 +20,7 @@ def convert(settings: Settings, tensors: Tensors) -> tuple[ModelConfig, dict[str
         ),
         "final_norm.gain": tensors.take("transformer.ln_f.weight"),
     }
-    if "transformer.decay.decay" in tensors:  # A constant, which the config also states.
-        tensors.take("transformer.decay.decay")
+    tensors.discard("transformer.decay.decay")
     for index, name in enumerate(config.layer_names):
         layer = _layer(config.mixers[name], tensors, f"transformer.layers.{index}.")
         weights |= {f"blocks.{index}.{key}": array for key, array in layer.items()}
@@ -57,9 +56,8 @@ def _config(settings: Settings, tensors: Tensors) -> ModelConfig:
         kind, mixer = _mixer(settings, settings.section(slot))
         names[slot] = slot if kind in mixers else kind
         mixers[names[slot]] = mixer
-    multiple = max(1, settings.get("pad_vocab_size_multiple", int, 1))
     return ModelConfig(
-        vocab_size=-(-settings.get("vocab_size", int) // multiple) * multiple,
+        vocab_size=settings.padded_vocabulary(),
         width=settings.get("n_embd", int),
         layers=tuple(names[slot] for slot in slots),
         mixers=mixers,
@@ -70,7 +68,11 @@ def _config(settings: Settings, tensors: Tensors) -> ModelConfig:
 
 
 def _mixer(model: Settings, settings: Settings) -> tuple[str, Any]:
-    target = settings.get("_target_", str)
+    target = settings.get("_target_", str, None)
+    if target is None:
+        settings.refuse_unread()
+        model.require("window_size", [-1, -1])
+        return "attention", AttentionConfig(**_attention(model))
     readers = {"BaseConv": _conv, "LinearAttention": _taylor, "SlidingAttention": _window}
     reader = readers.get(target.rpartition(".")[2])
     if reader is None:
@@ -112,13 +114,16 @@ def _taylor(model: Settings, settings: Settings) -> tuple[str, TaylorConfig]:
 def _window(model: Settings, settings: Settings) -> tuple[str, WindowConfig]:
     settings.require("causal", True)
     settings.get("num_heads", int, None)  # Overridden by the model's.
-    return "window", WindowConfig(
-        heads=model.get("n_head", int),
-        rotary_fraction=float(model.get("rotary_emb_fraction", int | float, 0)),
-        rotary_base=float(model.get("rotary_emb_base", int | float, 10_000)),
-        # Their window is centred on the query, and its later half is masked.
-        window=settings.get("window_size", int) // 2 + 1,
-    )
+    # Their window is centred on the query, and its later half is masked.
+    return "window", WindowConfig(**_attention(model), window=settings.size("window_size") // 2 + 1)
+
+
+def _attention(model: Settings) -> dict[str, Any]:
+    return {
+        "heads": model.size("n_head"),
+        "rotary_fraction": float(model.get("rotary_emb_fraction", int | float, 0)),
+        "rotary_base": float(model.get("rotary_emb_base", int | float, 10_000)),
+    }
 
 
 def _layer(mixer: Any, tensors: Tensors, prefix: str) -> dict[str, np.ndarray]:
@@ -139,8 +144,7 @@ def _layer(mixer: Any, tensors: Tensors, prefix: str) -> dict[str, np.ndarray]:
         biases = np.array_split(tensors.take(f"{prefix}mixer.in_proj.bias"), 2)
         weights["mixer.value.bias"], weights["mixer.gate.bias"] = biases
         weights["mixer.out.bias"] = tensors.take(f"{prefix}mixer.out_proj.bias")
-        taps = tensors.take(f"{prefix}mixer.conv.conv.weight", 3)
-        weights["mixer.conv.kernel"] = taps.reshape(len(taps), -1).T
+        weights["mixer.conv.kernel"] = tensors.taps(f"{prefix}mixer.conv.conv.weight")
     elif isinstance(mixer, TaylorConfig):
         for theirs, ours in ("q", "query"), ("k", "key"), ("v", "value"):
             matrices(f"mixer.proj_{theirs}", f"mixer.{ours}")

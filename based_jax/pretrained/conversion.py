@@ -28,6 +28,16 @@ class Settings:
             raise self.refuse(key, value)
         return default if value is None else value
 
+    def size(self, key: str, default: Any = _REQUIRED) -> int:
+        value = self.get(key, int, default)
+        if value < 1:
+            raise self.refuse(key, value)
+        return value
+
+    def padded_vocabulary(self, default: Any = _REQUIRED, default_multiple: int = 1) -> int:
+        multiple = self.size("pad_vocab_size_multiple", default_multiple)
+        return -(-self.size("vocab_size", default) // multiple) * multiple
+
     def section(self, key: str) -> "Settings":
         return Settings(self.get(key, object, {}), self._source, f"{self._prefix}{key}.")
 
@@ -72,6 +82,15 @@ class Tensors:
     def kernels(self, name: str, parts: int = 1) -> list[np.ndarray]:
         """A PyTorch matrix (out, in) as our (in, out), cut into the matrices that it fuses."""
         return np.array_split(self.take(name, 2).T, parts, axis=1)
+
+    def taps(self, name: str) -> np.ndarray:
+        """A depthwise convolution (channels, 1, taps) as our (taps, channels)."""
+        array = self.take(name, 3)
+        return array.reshape(len(array), -1).T
+
+    def discard(self, name: str) -> None:
+        """Drops, if it is there, a constant that the config also states."""
+        self._arrays.pop(name, None)
 
     def tied(self, *names: str) -> np.ndarray:
         """A matrix stored under any of `names`."""

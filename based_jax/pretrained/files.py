@@ -1,6 +1,7 @@
 """The files of a checkpoint, in a folder or on the hub."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import ml_dtypes  # noqa: F401  Teaches NumPy, and so safetensors, about bfloat16.
@@ -37,11 +38,23 @@ class CheckpointFiles:
         return storage.read_json(path)
 
     def tensors(self) -> dict[str, np.ndarray]:
-        if path := self.find("model.safetensors"):
-            return _read_safetensors(path)
-        if path := self.find("pytorch_model.bin"):
-            return read_torch_archive(path)
+        readers = {"model.safetensors": _read_safetensors, "pytorch_model.bin": read_torch_archive}
+        for name, read in readers.items():
+            if path := self.find(name):
+                return read(path)
+            if index := self.find(f"{name}.index.json"):
+                return {k: x for shard in self._shards(index) for k, x in read(shard).items()}
         raise UserError(f"{self.source} has no model.safetensors or pytorch_model.bin; add one")
+
+    def _shards(self, index: epath.Path) -> Iterator[epath.Path]:
+        homes = storage.read_json(index).get("weight_map")
+        if not isinstance(homes, dict):
+            raise UserError(f"{index} has no weight_map; download it again")
+        for name in sorted(set(map(str, homes.values()))):
+            path = self.find(name) if name == os.path.basename(name) else None
+            if path is None:
+                raise UserError(f"{self.source} lacks its shard {name}; download it again")
+            yield path
 
 
 def _read_safetensors(path: epath.Path) -> dict[str, np.ndarray]:

@@ -52,34 +52,39 @@ class Trainer:
             self.shardings,
         )
 
-    def loss_and_gradient(self, weights: Weights, batch: Batch) -> tuple[jax.Array, Weights]:
+    def loss_and_gradient(
+        self, weights: Weights, batch: Batch, step: Any = 0
+    ) -> tuple[jax.Array, Weights]:
         """The mean loss over the batch's labels, accumulated over its microbatches."""
+        settings, count = self.config.train, self.config.train.microbatches
         labels = jnp.maximum((batch.labels != IGNORED).sum(), 1)
 
         @jax.value_and_grad
-        def share(weights: Weights, part: Batch) -> jax.Array:
+        def share(weights: Weights, part: Batch, index: Any) -> jax.Array:
             model = self.blueprint.build(weights)
+            key = jax.random.fold_in(jax.random.key(settings.seed), step * count + index)
             features, _ = model.hidden(
-                part.tokens, segment_ids=part.segment_ids, remat=self.config.train.remat
+                part.tokens, segment_ids=part.segment_ids, remat=settings.remat, dropout_key=key
             )
             return token_losses(model, features, part.labels).sum() / labels
 
-        count = self.config.train.microbatches
         if count == 1:
-            return share(weights, batch)
+            return share(weights, batch, 0)
         # Row r joins part r % count, so that no row leaves its device.
         parts = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
         zero = jnp.zeros(()), optax.tree.zeros_like(weights)
-        return jax.lax.scan(
-            lambda total, part: (optax.tree.add(total, share(weights, part)), None), zero, parts
-        )[0]
+
+        def add(total: Any, inputs: tuple) -> tuple[Any, None]:
+            return optax.tree.add(total, share(weights, *inputs)), None
+
+        return jax.lax.scan(add, zero, (parts, jnp.arange(count)))[0]
 
     def _start(self, weights: Weights) -> TrainState:
         return TrainState(weights, self._adam.init(weights), jnp.zeros((), jnp.int32))  # type: ignore
 
     def _step(self, state: TrainState, batch: Batch, rate: float) -> tuple[TrainState, dict]:
         config = self.config.optimizer
-        loss, gradient = self.loss_and_gradient(state.weights, batch)
+        loss, gradient = self.loss_and_gradient(state.weights, batch, state.adam.count)
         norm = optax.tree.norm(gradient)
         if config.clip_norm is not None:
             gradient = optax.tree.scale(jnp.minimum(1, config.clip_norm / norm), gradient)

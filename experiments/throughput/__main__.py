@@ -19,7 +19,7 @@ from pallas_kernels.errors import UserError
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    usual = [name for name in BENCHMARKS if name not in ("headline", "tiles")]
+    usual = [name for name in BENCHMARKS if name not in ("mixers", "headline", "tiles")]
     text = f"Any of {', '.join(BENCHMARKS)}. `tiles` sweeps the kernels' tile sizes."
     flags.DEFINE_list("benchmarks", usual, text, values)
 

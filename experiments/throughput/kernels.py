@@ -152,9 +152,7 @@ def decoding(case: Case) -> Iterator[Contender]:
             return state, out
 
         final, out = jax.lax.scan(step, state, [x.swapaxes(0, 1)[:, :, None] for x in qkv])
-        if case.operation == "full":  # Rewound, so that every call sees the same context.
-            final = final._replace(ring=final.ring._replace(length=state.ring.length))
-        return final, out
+        return rewound(final, state), out
 
     want = jax.jit(functools.partial(steps, "reference"))(_filled_state(case), *qkv)[1]
     for name, backend in case.backends(*qkv, plain=False).items():
@@ -167,6 +165,11 @@ def decoding(case: Case) -> Iterator[Contender]:
             case.row("decode", name, backend) | figures | {"error": relative_error(launch(), want)}
         )
         yield Contender(row, launch, bytes_moved=size, units=DECODE_STEPS)
+
+
+def rewound(state: Any, start: Any) -> Any:
+    """`state` with the counters of `start`, so that every call decodes at the same position."""
+    return jax.tree.map(lambda now, then: then if now.ndim == 1 else now, state, start)
 
 
 def threaded(function: Callable[..., tuple], state: Any, *args: Any) -> Callable[[], Any]:

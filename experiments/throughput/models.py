@@ -16,18 +16,18 @@ from based_jax.model import generation
 from based_jax.model.flops import forward_flops, training_flops
 from based_jax.model.sampling import Sampler
 from based_jax.model.weights import Blueprint
-from experiments.throughput.kernels import threaded
+from experiments.throughput.kernels import DECODE_STEPS, rewound, threaded
 from experiments.throughput.timing import Contender, Row, compile_measured
 from pallas_kernels.precision import relative_error
 
-DECODE_STEPS = 16
 ERROR_TOKENS = 80
+MAMBA = "Mamba (unfused)"
 
 
-def pair(size: str) -> dict[str, ModelConfig]:
-    """BASED and Transformer++ of one size: `360m`, `1b`, or a width such as `256`."""
+def rivals(size: str) -> dict[str, ModelConfig]:
+    """BASED, Transformer++ and Mamba of one size: `360m`, `1b`, or a width such as `256`."""
     if not size.isdigit():
-        names = {"BASED": "based", "Transformer++": "transformer"}
+        names = {"BASED": "based", "Transformer++": "transformer", MAMBA: "mamba"}
         return {label: preset_model(f"{name}_{size}") for label, name in names.items()}
     width, heads = int(size), int(size) // 64
     local = {"taylor": mixers.TaylorConfig(heads), "window": mixers.WindowConfig(heads)}
@@ -37,7 +37,10 @@ def pair(size: str) -> dict[str, ModelConfig]:
     # The MLP takes up the difference, so that the two have the same number of parameters.
     spare = Blueprint(based).parameters - Blueprint(transformer).parameters
     mlp_width = 2 * width + round(spare / (5 * 3 * width) / 16) * 16
-    return {"BASED": based, "Transformer++": dataclasses.replace(transformer, mlp_width=mlp_width)}
+    transformer = dataclasses.replace(transformer, mlp_width=mlp_width)
+    # Eight Mamba layers hold about as many parameters as five of theirs.
+    mamba = ModelConfig(1024, width, ("mamba",), depth=8, mlp="none")
+    return {"BASED": based, "Transformer++": transformer, MAMBA: mamba}
 
 
 class Subject:
@@ -81,8 +84,7 @@ class Subject:
             tokens, _, final = inspect.unwrap(generation.decode)(
                 model, state, logits, key, DECODE_STEPS + 1, no_stops, Sampler(), DECODE_STEPS + 1
             )
-            # Counters are rewound, so that every call decodes at the same position.
-            return jax.tree.map(lambda a, b: a if a.ndim == 1 else b, state, final), tokens
+            return rewound(final, state), tokens
 
         function = jax.jit(steps, donate_argnums=0)
         compiled, figures = compile_measured(function, state, self.model, logits)
@@ -96,7 +98,7 @@ class Subject:
 
     def _row(self, phase: str, batch: int, length: int) -> Row:
         size = {"batch": batch, "length": length}
-        return self.labels | {"phase": phase} | size | self.figures
+        return self.labels | {"phase": phase, "backend": "xla"} | size | self.figures
 
     def _tokens(self, batch: int, length: int) -> np.ndarray:
         vocab_size = self.model.config.vocab_size

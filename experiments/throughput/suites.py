@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from experiments.throughput import kernels, models
+from experiments.throughput import kernels, mixers, models
 from experiments.throughput.kernels import Case
 from experiments.throughput.timing import Contender
 
@@ -25,6 +25,7 @@ class Scale(NamedTuple):
     decodes: dict[str, list[tuple[int, int]]]
     positions: tuple[str, list[int]]
     training: str | None
+    mixers: tuple[int, list[int]]
 
 
 SCALES = {
@@ -39,6 +40,7 @@ SCALES = {
         decodes={"64": [(1, 16)]},
         positions=("64", [16]),
         training="tiny",
+        mixers=(64, [16]),
     ),
     "laptop": Scale(
         dtype="float32",
@@ -51,6 +53,7 @@ SCALES = {
         decodes={"256": [(1, 1024), (8, 1024), (32, 1024)]},
         positions=("256", [100, 30_000]),
         training="demo",
+        mixers=(256, [256, 2560]),
     ),
     "paper": Scale(
         dtype="bfloat16",
@@ -63,6 +66,7 @@ SCALES = {
         decodes={"1b": [(16, 1024), (128, 1024)]},
         positions=("360m", [100, 30_000]),
         training=None,
+        mixers=(1024, [2048, 20_480]),
     ),
 }
 
@@ -99,7 +103,7 @@ def model_heats(scale: Scale) -> Iterator[Heat]:
         return lambda: (c for subject in subjects for c in getattr(subject, phase)(*size))
 
     for name in dict.fromkeys([*scale.prefills, *scale.decodes]):
-        subjects = [models.Subject(label, name, c) for label, c in models.pair(name).items()]
+        subjects = [models.Subject(label, name, c) for label, c in models.rivals(name).items()]
         for phase, sizes in ("prefill", scale.prefills), ("decode", scale.decodes):
             for size in sizes.get(name, []):
                 yield side_by_side(subjects, phase, size)
@@ -108,13 +112,19 @@ def model_heats(scale: Scale) -> Iterator[Heat]:
 def position_heats(scale: Scale) -> Iterator[Heat]:
     """Whether a BASED step costs the same early and late."""
     name, positions = scale.positions
-    subject = models.Subject("BASED", name, models.pair(name)["BASED"])
+    subject = models.Subject("BASED", name, models.rivals(name)["BASED"])
     yield lambda: (c for position in positions for c in subject.decode(1, position))
 
 
 def training_heats(scale: Scale) -> Iterator[Heat]:
     if scale.training:
         yield functools.partial(models.training, scale.training)
+
+
+def mixer_heats(scale: Scale) -> Iterator[Heat]:
+    width, lengths = scale.mixers
+    for length in lengths:
+        yield functools.partial(mixers.contenders, width, length, scale.dtype)
 
 
 def headline_heats(scale: Scale) -> Iterator[Heat]:
@@ -124,7 +134,7 @@ def headline_heats(scale: Scale) -> Iterator[Heat]:
         yield functools.partial(kernels.parallel, case, gradient)
     for phase, sizes in ("prefill", scale.prefills), ("decode", scale.decodes):
         name = next(iter(sizes))
-        subject = models.Subject("BASED", name, models.pair(name)["BASED"])
+        subject = models.Subject("BASED", name, models.rivals(name)["BASED"])
         yield functools.partial(getattr(subject, phase), *sizes[name][-1])
 
 
@@ -134,6 +144,7 @@ BENCHMARKS = {
     "growth": growth_heats,
     "positions": position_heats,
     "training": training_heats,
+    "mixers": mixer_heats,
     "headline": headline_heats,
     "tiles": tile_heats,
 }

@@ -98,11 +98,11 @@ def window_attention(
             ring = ring.push(k, v, documents)
             out = backend.decode(q, ring, interpret=interpret)
         else:
-            k, v, documents = ring.prepend_to(k, v, documents)
-            out = backend.attend(q, k, v, documents, window, interpret=interpret)
+            k, v, key_documents = ring.prepend_to(k, v, documents)
+            out = backend.attend(q, k, v, key_documents, window, interpret=interpret)
             ring = ring.refill(k, v, ring.slots + real.sum(axis=1), length)
         if window is None:
-            out = _flag_overflow(out, real & (position >= ring.slots), ring.slots)
+            out = segments.flag_overflow(out, documents, position, ring.slots)
         state = WindowState(ring, segment)  # type: ignore[arg-type]
     return out if rows is None else rows.restore(out), state
 
@@ -160,12 +160,6 @@ def measure_error(
 def _self_check(name: str, dim: int, value_dim: int, dtype: str, plain: bool) -> str | None:
     error = measure_error(name, "xla", dim, value_dim, dtype, plain)
     return comparison.describe_failure(error, dtype)
-
-
-def _flag_overflow(out: jax.Array, overflowed: jax.Array, slots: int) -> jax.Array:
-    if not isinstance(overflowed, jax.core.Tracer) and overflowed.any():
-        raise UserError(f"the document outgrew a state of {slots} tokens; raise max_length")
-    return jnp.where(overflowed[..., None, None], jnp.nan, out)
 
 
 def _check_window(window: int | None) -> None:

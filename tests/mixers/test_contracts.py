@@ -19,6 +19,18 @@ CONFIGS = {
     "window": mixers.WindowConfig(heads=2, window=8),
     "attention": mixers.AttentionConfig(heads=4, kv_heads=2, rotary_fraction=0.5),
     "conv": mixers.GatedConvConfig(),
+    "small_conv": mixers.SmallConvConfig(),
+    "linear": mixers.LinearConfig(heads=2),
+    "cosformer": mixers.LinearConfig(
+        heads=1, feature_map="cosformer", feature_dim=32, cosformer_length=400
+    ),
+    "scalar_decay": mixers.ScalarDecayConfig(heads=2, key_dim=4, taps=2),
+    "gated_deltanet": mixers.GatedDeltaNetConfig(heads=2, taps=2),
+    "log_linear": mixers.LogLinearConfig(heads=2, key_dim=4, taps=2, levels=7),
+    "sparse": mixers.SparseConfig(heads=2, kv_heads=1, block=4, selected=2),
+    "mamba": mixers.MambaConfig(state_dim=4),
+    "h3": mixers.H3Config(state_dim=4),
+    "hyena": mixers.HyenaConfig(filter_length=50, filter_width=8),
 }
 
 
@@ -31,8 +43,11 @@ def name(request):
 def build(name, dtype="float32"):
     """A mixer with weights large enough for every path through it to matter."""
     config, rng = CONFIGS[name], np.random.default_rng(0)
-    mixer = mixer_for(config)(WIDTH, config, dtype=dtype, rngs=nnx.Rngs(0))
-    return jax.tree.map(lambda w: w + np.float32(0.25 * rng.standard_normal(w.shape)), mixer)
+    mixer = jax.jit(lambda: mixer_for(config)(WIDTH, config, dtype=dtype, rngs=nnx.Rngs(0)))()
+    return jax.tree.map(
+        lambda w: jnp.asarray(np.float32(np.asarray(w) + 0.25 * rng.standard_normal(w.shape))),
+        mixer,
+    )
 
 
 @jax.jit

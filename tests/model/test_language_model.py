@@ -11,6 +11,8 @@ from flax import nnx
 
 import based_jax
 from based_jax.config.presets import preset_model, preset_paths
+from based_jax.layers import dropout
+from based_jax.mixers.attention import rotate
 from based_jax.model import loss
 from based_jax.model.weights import Blueprint, weights_of
 from pallas_kernels.errors import UserError
@@ -18,7 +20,14 @@ from tests.kernels.backends import assert_close
 from tests.model.small import CONFIG, small_model
 
 TOKENS = np.random.default_rng(0).integers(0, 40, (2, 11))
-PARAMETERS = {"based_360m": 362_620_928, "based_1b": 1_349_453_056}
+PARAMETERS = {
+    "based_360m": 362_620_928,
+    "based_1b": 1_349_453_056,
+    "transformer_360m": 359_810_048,
+    "transformer_1b": 1_327_080_720,
+    "mamba_360m": 358_190_080,
+    "mamba_1b": 1_319_311_360,
+}
 
 
 @pytest.mark.parametrize("name", preset_paths())
@@ -45,6 +54,63 @@ def test_the_papers_layouts(name, taylor, window):
 def test_a_pattern_repeats_to_the_depth():
     config = dataclasses.replace(CONFIG, layers=("conv", "taylor"), depth=3)
     assert config.layer_names == ("conv", "taylor", "conv")
+
+
+def test_the_hierarchy_papers_layout():
+    assert based_jax.hierarchy_layers([2, 0, 1], full="A", recurrent="r") == tuple("ArrAAr")
+
+
+def test_an_odd_rotary_width_turns_one_more_coordinate():
+    x = np.random.default_rng(0).standard_normal((1, 5, 1, 70))
+    angle = np.arange(5)[:, None, None] * 10_000 ** (-2 * np.arange(18) / 35)
+    turned = (x[..., :18] + 1j * x[..., 18:36]) * np.exp(1j * angle)
+    mixer = (
+        Blueprint(dataclasses.replace(preset_model("transformer_1b"), depth=1))
+        .model.blocks[0]
+        .mixer
+    )
+    got = rotate(jnp.float32(x), np.arange(5)[None], mixer.rotary_dim, 10_000)
+    assert_close(got, np.concatenate([turned.real, turned.imag, x[..., 36:]], -1), 1e-5)
+
+
+SYNTHETIC = dataclasses.replace(
+    CONFIG, layers=("small_conv",), norm="layer", mlp="identity", learned_positions=11, dropout=0.5
+)
+
+
+def test_the_synthetic_block_against_its_formula():
+    model = small_model(SYNTHETIC)
+    w = {name.removeprefix("blocks.0."): np.float64(x) for name, x in weights_of(model).items()}
+
+    def norm(h, name):
+        h = (h - h.mean(-1, keepdims=True)) / np.sqrt(h.var(-1, keepdims=True) + 1e-5)
+        return h * w[f"{name}.gain"] + w[f"{name}.bias"]
+
+    h = w["embedding"][TOKENS] + w["positions.table"]
+    h += model.blocks[0].mixer(norm(h, "mixer_norm"))[0]
+    h = norm(h + norm(h, "mlp_norm"), "final_norm")
+    assert_close(model(TOKENS)[0], h @ w["embedding"].T, 1e-5)
+
+
+def test_learned_positions_count_a_documents_real_tokens():
+    model, ids = small_model(SYNTHETIC), np.array([[1, 1, 0, 2, 0, 2, 2, 0, 2, 2, 2]] * 2)
+    call = jax.jit(lambda *args: model(args[0], state=args[1], segment_ids=args[2]))
+    _, state = call(TOKENS[:, :6], model.init_state(2), ids[:, :6])
+    logits, state = call(TOKENS[:, 6:], state, ids[:, 6:])
+    assert_close(logits[:, -1], call(TOKENS[:, ids[0] == 2], None, None)[0][:, -1], 1e-5)
+    assert np.isnan(call(TOKENS[:, :6], state, ids[:, :6] * 0 + 2)[0][:, -1]).all()
+    with pytest.raises(UserError, match="raise model.learned_positions"):
+        call(np.tile(TOKENS, 2), None, None)
+
+
+def test_dropout_needs_a_key_and_keeps_the_mean():
+    run = jax.jit(lambda key: small_model(SYNTHETIC).hidden(TOKENS, dropout_key=key)[0])
+    plain, first, second = run(None), run(jax.random.key(0)), run(jax.random.key(1))
+    assert not np.allclose(plain, first) and not np.allclose(first, second)
+    dropped = dropout(jnp.ones(20_000), 0.25, jax.random.key(0), 0)
+    assert (float(dropped.mean()), float((dropped == 0).mean())) == pytest.approx(
+        (1, 0.25), abs=0.015
+    )
 
 
 def test_the_authors_initialisation():

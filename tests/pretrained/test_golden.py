@@ -12,10 +12,15 @@ import based_jax
 from based_jax.model.weights import weights_of
 
 GOLDEN = pathlib.Path(__file__).parent.parent / "golden"
-every_checkpoint = pytest.mark.parametrize("name", ["based_a", "based_decay"])
+every_checkpoint = pytest.mark.parametrize("name", ["based_a", "based_decay", "attn_a", "mamba_a"])
 
 # For each stored gradient: our weights, in the order in which theirs are fused.
 OURS = {
+    "norm2.weight": ["mlp_norm.gain"],
+    "mixer.out_proj.weight": ["mixer.out.kernel"],
+    "mixer.A_log": ["mixer.log_rate"],
+    "mixer.dt_proj.bias": ["mixer.step_bias"],
+    "mixer.conv1d.weight": ["mixer.conv.kernel"],
     "mixer.conv.conv.weight": ["mixer.conv.kernel"],
     "mixer.proj_k.weight": ["mixer.key.kernel"],
     "mixer.decay_proj.weight": ["mixer.gate.kernel"],

@@ -116,3 +116,13 @@ def test_pickled_code_is_not_run(folder):
     with pytest.raises(UserError, match="asks to run .*open"):
         based_jax.load(folder)
     assert not marker.exists()
+
+
+def test_a_transformers_mlp_width_is_read_from_its_weights(tmp_path):
+    folder = shutil.copytree(GOLDEN / "attn_a", tmp_path / "copy")
+
+    def narrow(name, x):
+        return x[:256] if "fc1" in name else x[:, :128].copy() if "fc2" in name else x
+
+    edit_tensors(folder, lambda tensors: {name: narrow(name, x) for name, x in tensors.items()})
+    assert based_jax.load(folder).config.mlp_width == 128

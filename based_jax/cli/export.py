@@ -1,0 +1,62 @@
+"""`based export`."""
+
+import re
+from typing import Any
+
+from absl import flags
+
+from based_jax.cli import common
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    common.define_checkpoint(values)
+    flags.DEFINE_string("output", None, "A new folder.", values, required=True)
+    text = "Gives some layers another mixer, as in 2,5,8=taylor or '1,4=window {window: 128}'."
+    flags.DEFINE_multi_string("replace", [], text, values)
+    flags.DEFINE_integer("seed", 0, "Fixes the weights that --replace draws.", 0, 2**32 - 1, values)
+
+
+def run(values: flags.FlagValues) -> dict[str, Any]:
+    from flax import nnx
+
+    from based_jax.loading import load_stored, load_tokenizer
+    from based_jax.model.hybrids import replace_mixers
+    from based_jax.model.weights import Blueprint
+    from based_jax.pretrained.export import export
+
+    model, data = load_stored(values.checkpoint, dtype=values.dtype, mesh=common.read_mesh(values))
+    if values.replace:
+        new = {
+            i: mixer for text in values.replace for i, mixer in _parse(text, model.config).items()
+        }
+        model = replace_mixers(model, new, rngs=nnx.Rngs(values.seed))
+    export(model, load_tokenizer(values.checkpoint), data.length, values.output)
+    blueprint = Blueprint(model.config)
+    return {
+        "output": values.output,
+        "parameters": blueprint.parameters,
+        "state_bytes": sum(blueprint.state_bytes(data.length)),
+        "length": data.length,
+        "layers": list(model.config.layer_names),
+    }
+
+
+def _parse(text: str, config: Any) -> dict[int, Any]:
+    from based_jax.config.loading import from_fields
+    from based_jax.config.yaml_text import parse_yaml
+    from based_jax.mixers.base import mixer_of_kind
+    from based_jax.model.hybrids import inherited_settings
+    from pallas_kernels.errors import UserError
+
+    match = re.fullmatch(r"(\d+(?:,\d+)*)=([\w.:]+) *(\{.*\})?", text)
+    if match is None:
+        raise UserError(
+            f"--replace looks like 2,5=taylor or '1=window {{window: 128}}', not {text!r}"
+        )
+    kind, names = mixer_of_kind(match[2]).config_class, config.layer_names
+    settings = parse_yaml(match[3] or "{}", "--replace")
+    mixers = {}
+    for index in map(int, match[1].split(",")):
+        old = config.mixers[names[index]] if index < len(names) else None
+        mixers[index] = from_fields(kind, inherited_settings(old, kind) | settings, f"{match[2]}.")
+    return mixers

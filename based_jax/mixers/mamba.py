@@ -1,0 +1,106 @@
+"""Mamba: a diagonal state space whose step, input and output depend on the token."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from based_jax import checks
+from based_jax.layers import INIT_STD, Dense, parameter, step_bias
+from based_jax.mixers.parts.chunks import Chunk, scan_chunks
+from based_jax.mixers.parts.recurrent import RecurrentMixer
+from based_jax.mixers.parts.short_conv import ShortConv
+
+
+@dataclasses.dataclass(frozen=True)
+class MambaConfig:
+    """Mamba. Its layers have no MLP: set `model.mlp` to `none`.
+
+    Attributes:
+        state_dim: the size of each channel's state.
+        expansion: the number of channels, as a multiple of the width.
+        taps: the span of the convolution.
+        step_rank: the rank of the step's projection; a sixteenth of the width if unset.
+    """
+
+    state_dim: int = 16
+    expansion: int = 2
+    taps: int = 4
+    step_rank: int | None = None
+
+    def __post_init__(self) -> None:
+        checks.at_least(1, self, "state_dim", "expansion", "taps", "step_rank")
+
+
+class Memory(NamedTuple):
+    history: jax.Array
+    states: jax.Array  # [batch, state_dim, channels]
+
+
+class Mamba(RecurrentMixer, kind="mamba", config=MambaConfig):
+    """s_t = exp(Δ_t A) ⊙ s_{t-1} + Δ_t u_t B_t and y_t = (s_t·C_t + D u_t) ⊙ SiLU(gate).
+
+    The scan is plain XLA, not a fused kernel. It holds the states of one chunk at a time.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        config: MambaConfig,
+        *,
+        dtype: DTypeLike = jnp.float32,
+        output_std: float = INIT_STD,
+        rngs: nnx.Rngs,
+    ) -> None:
+        channels, size = config.expansion * width, config.state_dim
+        self.rank = config.step_rank or -(-width // 16)
+        dense = functools.partial(Dense, fan_in_scale=1.0, dtype=dtype, rngs=rngs)
+        self.value = dense(width, channels, ("embed", "hidden"))
+        self.gate = dense(width, channels, ("embed", "hidden"))
+        self.conv = ShortConv(channels, config.taps, bias=True, dtype=dtype, rngs=rngs)
+        self.select = dense(channels, self.rank + 2 * size, ("hidden", None))
+        self.step = dense(self.rank, channels, (None, "hidden"))
+        self.step_bias = step_bias(rngs, channels)
+        rates = jnp.arange(1, size + 1, dtype=jnp.float32)[:, None].repeat(channels, axis=1)
+        self.log_rate = parameter(jnp.log(rates), (None, "hidden"), decayed=False)
+        self.skip = parameter(jnp.ones(channels), decayed=False)
+        self.out = dense(channels, width, ("hidden", "embed"), fan_in_scale=output_std / INIT_STD)
+
+    def empty_memory(self, batch_size: int, max_length: int | None) -> Memory:
+        states = jnp.zeros((batch_size, *self.log_rate.shape), jnp.float32)
+        return Memory(self.conv.empty_history(batch_size), states)
+
+    def mix(
+        self, x: jax.Array, memory: Memory, documents: jax.Array | None
+    ) -> tuple[jax.Array, Memory]:
+        u, history = self.conv.over(self.value(x), memory.history, documents)
+        u, a = jax.nn.silu(u), -jnp.exp(self.log_rate[...])
+        low_rank, b, c = jnp.split(self.select(u), [self.rank, self.rank + len(a)], axis=-1)
+        step = jax.nn.softplus(self.step(low_rank) + self.step_bias[...])
+
+        def token(states: jax.Array, inputs: tuple) -> tuple[jax.Array, jax.Array]:
+            keep, step, u, b, c = inputs
+            decay = keep[:, None, None] * jnp.exp(step[:, None] * a)
+            states = decay * states + (step * u)[:, None] * b[..., None]
+            return states, (states * c[..., None]).sum(axis=1)
+
+        def scan(states: jax.Array, chunk: Chunk, step: jax.Array, *rest: jax.Array) -> tuple:
+            previous = jnp.concatenate([chunk.entering, chunk.documents[:, :-1]], axis=1)
+            # A step of zero leaves the state as it was.
+            inputs = (chunk.documents <= previous, step * chunk.real[..., None], *rest)
+            states, y = jax.lax.scan(token, states, tuple(z.swapaxes(0, 1) for z in inputs))
+            return states, y.swapaxes(0, 1)
+
+        y, states = scan_chunks(scan, memory.states, (step, u, b, c), documents)
+        y = (y + self.skip[...] * u) * jax.nn.silu(self.gate(x))
+        return self.out(y), Memory(history, states)
+
+    def mixing_flops(self, length: int) -> float:
+        return 6 * self.paper_state_entries(length)
+
+    def paper_state_entries(self, length: int) -> int:
+        return self.log_rate.size

@@ -1,0 +1,1 @@
+"""What several mixers are built from."""

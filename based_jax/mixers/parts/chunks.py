@@ -1,0 +1,130 @@
+"""Recurrences computed a chunk at a time, with the one core that linear attention's kin share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from based_jax.mixers.parts.recurrent import numbered
+from pallas_kernels.precision import einsum_for
+from pallas_kernels.segments import PADDING
+
+CHUNK = 64
+
+
+class Chunk(NamedTuple):
+    """Which documents a chunk holds.
+
+    Attributes:
+        documents: [batch, chunk].
+        entering, leaving: [batch, 1]. The memory's document before the chunk, and after it.
+    """
+
+    documents: jax.Array
+    entering: jax.Array
+    leaving: jax.Array
+
+    @property
+    def real(self) -> jax.Array:
+        return self.documents != PADDING
+
+
+def scan_chunks(
+    step: Callable[..., tuple[Any, jax.Array]],
+    memory: Any,
+    arrays: tuple,
+    documents: jax.Array | None,
+) -> tuple[jax.Array, Any]:
+    """Folds `step(memory, chunk, *arrays) -> (memory, y)` over `arrays` [batch, time, ...].
+
+    The backward pass keeps one memory for each chunk, and recomputes what lies inside it.
+    """
+    length = arrays[0].shape[1]
+    count = -(-length // CHUNK)
+    size = -(-length // count)
+
+    def split(x: jax.Array, fill: int = 0) -> jax.Array:
+        widths = [(0, 0), (0, count * size - length)] + [(0, 0)] * (x.ndim - 2)
+        x = jnp.pad(x, widths, constant_values=fill)
+        return x.reshape(len(x), count, size, *x.shape[2:]).swapaxes(0, 1)
+
+    documents = split(numbered(documents, length), PADDING)
+    leaving = jax.lax.cummax(jnp.maximum(documents.max(axis=-1, keepdims=True), 0))
+    entering = jnp.concatenate([jnp.zeros_like(leaving[:1]), leaving[:-1]])
+    inputs = Chunk(documents, entering, leaving), *jax.tree.map(split, arrays)
+    body: Any = jax.checkpoint(lambda memory, inputs: step(memory, *inputs), prevent_cse=False)
+    y: jax.Array
+    memory, y = jax.lax.scan(body, memory, inputs)
+    return y.swapaxes(0, 1).reshape(y.shape[1], -1, *y.shape[3:])[:, :length], memory
+
+
+class Gates(NamedTuple):
+    """How much survives each way through a chunk: the decay, and 0 across documents.
+
+    Attributes:
+        within: [batch, heads, query, key].
+        read: [batch, query, heads, 1]. From the memory to a query.
+        write: [batch, key, heads, 1]. From a key to the next memory.
+        keep: [batch, heads, 1, 1]. From one memory to the next.
+    """
+
+    within: jax.Array
+    read: jax.Array
+    write: jax.Array
+    keep: jax.Array
+
+    @classmethod
+    def of(cls, chunk: Chunk, log_decay: jax.Array | None) -> "Gates":
+        """`log_decay` [batch, chunk, heads] is what each token applies before it writes."""
+        documents, entering, leaving = (x[..., None] for x in chunk)
+        real = documents != PADDING
+        total = jnp.cumsum(real * (0.0 if log_decay is None else log_decay), axis=1)
+        visible = jnp.tril(documents == documents.mT)[:, None]
+        between = total.mT[..., None] - total.mT[..., None, :]
+        return cls(
+            jnp.exp(jnp.where(visible, between, -jnp.inf)),
+            ((documents == entering) * jnp.exp(total))[..., None],
+            ((documents == leaving) * jnp.exp(total[:, -1:] - total))[..., None],
+            ((entering == leaving) * jnp.exp(total[:, -1:])).mT[..., None],
+        )
+
+
+def linear_recurrence(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    memory: jax.Array,
+    documents: jax.Array | None,
+    *,
+    log_decay: jax.Array | None = None,
+    strength: jax.Array | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """S_t = a_t S_{t-1} + k_t u_tᵀ and y_t = S_tᵀ q_t, in float32, with ln a = `log_decay`.
+
+    What is written is u = v; or with `strength` β, the delta rule's u = β (v - a S_{t-1}ᵀ k).
+    Arrays are [batch, time, heads, ...], and `memory` is [batch, heads, key_dim, value_dim].
+    """
+    einsum = einsum_for(v.dtype)
+
+    def step(memory: jax.Array, chunk: Chunk, *inputs: Any) -> tuple[jax.Array, jax.Array]:
+        q, k, u, log_decay, strength = jax.tree.map(jnp.float32, inputs)
+        gates = Gates.of(chunk, log_decay)
+        if strength is not None:
+            u = strength[..., None] * (u - gates.read * einsum("bihk,bhkv->bihv", k, memory))
+            # Each write also corrects for the chunk's earlier ones: a triangular system.
+            overlap = strength.mT[..., None] * gates.within * einsum("bihk,bjhk->bhij", k, k)
+            u = _solve_unit_lower(overlap, u.swapaxes(1, 2)).swapaxes(1, 2)
+        weights = gates.within * einsum("bihk,bjhk->bhij", q, k)
+        y = einsum("bhij,bjhv->bihv", weights, u) + gates.read * einsum(
+            "bihk,bhkv->bihv", q, memory
+        )
+        return gates.keep * memory + einsum("bjhk,bjhv->bhkv", k * gates.write, u), y
+
+    return scan_chunks(step, memory, (q, k, v, log_decay, strength), documents)
+
+
+def _solve_unit_lower(matrix: jax.Array, b: jax.Array) -> jax.Array:
+    if matrix.shape[-1] == 1:
+        return b
+    return jax.scipy.linalg.solve_triangular(matrix, b, lower=True, unit_diagonal=True)

@@ -1,0 +1,105 @@
+"""A causal depthwise convolution of a few taps."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from based_jax.layers import parameter, uniform
+from based_jax.sharding import per_shard
+from pallas_kernels import segments
+from pallas_kernels.sequence import preceding_tokens
+
+
+class ConvState(NamedTuple):
+    """The current document's last taps - 1 inputs [batch, taps - 1, channels], oldest first."""
+
+    history: jax.Array
+    segment: jax.Array
+
+
+class ShortConv(nnx.Module):
+    """y_t = Σ_j kernel[j] ⊙ u_{t - (taps - 1) + j}: the last tap meets the current token."""
+
+    def __init__(
+        self, channels: int, taps: int, *, bias: bool = False, dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
+        self.dtype, bound = jnp.dtype(dtype), taps**-0.5
+        self.kernel = parameter(uniform(rngs, (taps, channels), bound), (None, "hidden"))
+        self.bias = parameter(uniform(rngs, (channels,), bound), decayed=False) if bias else None
+
+    def init_state(self, batch_size: int) -> ConvState:
+        return _empty(batch_size, self.kernel, self.dtype)
+
+    def empty_history(self, batch_size: int) -> jax.Array:
+        return self.init_state(batch_size).history
+
+    def __call__(
+        self, u: jax.Array, state: ConvState | None, segment_ids: jax.Array | None
+    ) -> tuple[jax.Array, ConvState | None]:
+        kernel = self.kernel[...]
+        if state is None:
+            y, _ = per_shard(_convolve, [u], None, segment_ids, state_before=_edge, kernel=kernel)
+        else:
+            y, state = _convolve(u, kernel, state=state, segment_ids=segment_ids)
+        return self._biased(y), state
+
+    def over(
+        self, u: jax.Array, history: jax.Array, documents: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
+        """The same, inside a mixer that has already moved its padding."""
+        y, history = convolve_documents(u, self.kernel[...], history, documents)
+        return self._biased(y), history
+
+    def _biased(self, y: jax.Array) -> jax.Array:
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+
+def convolve_documents(
+    u: jax.Array, kernel: jax.Array, history: jax.Array, documents: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """`u` [batch, time, channels] with `kernel` [taps, channels], summed in float32."""
+    length, reach = u.shape[1], len(kernel) - 1
+    joined = jnp.concatenate([history, u], axis=1)
+    inputs = [joined[:, j : j + length] for j in range(reach + 1)]
+    if documents is None:
+        history = joined[:, length:]
+    else:
+        numbers = jnp.pad(documents, ((0, 0), (reach, 0)))[..., None]
+        same = [numbers[:, j : j + length] == numbers[:, reach:] for j in range(reach + 1)]
+        inputs = [jnp.where(mask, x, 0) for mask, x in zip(same, inputs, strict=True)]
+        last = (documents != segments.PADDING).sum(axis=1)[:, None, None] + jnp.arange(reach)[
+            :, None
+        ]
+        current = jnp.take_along_axis(numbers, last, 1) == numbers.max(axis=1, keepdims=True)
+        history = jnp.where(current, jnp.take_along_axis(joined, last, 1), 0)
+    y: Any = sum(w * x.astype(jnp.float32) for w, x in zip(kernel, inputs, strict=True))
+    return y.astype(u.dtype), history
+
+
+def _convolve(
+    u: jax.Array, kernel: jax.Array, *, state: ConvState | None, segment_ids: jax.Array | None
+) -> tuple[jax.Array, ConvState | None]:
+    history, segment = state or _empty(len(u), kernel, u.dtype)
+    if segment_ids is None:
+        y, history = convolve_documents(u, kernel, history, None)
+    else:
+        segments.check_segment_ids(segment_ids, u.shape[:2])
+        rows = segments.arrange(segment_ids, segment)
+        y, history = convolve_documents(rows.compact(u), kernel, history, rows.documents)
+        y, segment = rows.restore(y), rows.last_segment
+    return y, None if state is None else ConvState(history, segment)
+
+
+def _edge(axis: str, u: jax.Array, *, segment_ids: jax.Array | None, kernel: jax.Array) -> Any:
+    """The state with which a device starts its stretch of the sequence."""
+    (edge,), ids = preceding_tokens([u], segment_ids, len(kernel) - 1, axis)
+    return _convolve(edge, kernel, state=_empty(len(u), kernel, u.dtype), segment_ids=ids)[1]
+
+
+def _empty(batch_size: int, kernel: Any, dtype: DTypeLike) -> ConvState:
+    taps, channels = kernel.shape
+    history = jnp.zeros((batch_size, taps - 1, channels), dtype)
+    return ConvState(history, jnp.zeros(batch_size, jnp.int32))

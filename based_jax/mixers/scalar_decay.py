@@ -1,0 +1,112 @@
+"""Linear attention with one data-dependent decay for each head: the rule of Mamba-2."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from based_jax import checks
+from based_jax.layers import (
+    INIT_STD,
+    Dense,
+    RMSNorm,
+    merge_heads,
+    parameter,
+    split_heads,
+    step_bias,
+)
+from based_jax.mixers.parts.chunks import linear_recurrence
+from based_jax.mixers.parts.recurrent import RecurrentMixer
+from based_jax.mixers.parts.short_conv import ShortConv
+
+
+@dataclasses.dataclass(frozen=True)
+class ScalarDecayConfig:
+    """Linear attention with a scalar decay.
+
+    Attributes:
+        heads: the number of heads.
+        key_dim: the width of a head's queries and keys; that of its values if unset.
+        taps: the span of the convolution on queries, keys and values; 1 mixes nothing.
+    """
+
+    heads: int = 16
+    key_dim: int | None = None
+    taps: int = 4
+
+    def __post_init__(self) -> None:
+        checks.at_least(1, self, "heads", "key_dim", "taps")
+
+
+class Memory(NamedTuple):
+    histories: tuple[jax.Array, ...]
+    matrices: Any
+
+
+class Inputs(NamedTuple):
+    """What a rule works from. Each is [batch, time, heads, ...] but `x`."""
+
+    x: jax.Array
+    q: jax.Array
+    k: jax.Array
+    v: jax.Array
+    step: jax.Array
+    log_decay: jax.Array
+
+
+class ScalarDecay(RecurrentMixer, kind="scalar_decay", config=ScalarDecayConfig):
+    """S_t = a_t S_{t-1} + Δ_t k_t v_tᵀ and y_t = S_tᵀ q_t, where a = exp(-Δ·rate), Δ = softplus(·).
+
+    q, k and v pass a short convolution and SiLU first; each head's output is normalised and gated.
+    Gated DeltaNet and log-linear attention keep all that, and replace only `rule`.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        config: ScalarDecayConfig,
+        *,
+        dtype: DTypeLike = jnp.float32,
+        output_std: float = INIT_STD,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.config, heads = config, config.heads
+        self.value_dim = checks.head_width(width, heads)
+        self.key_dim = config.key_dim or self.value_dim
+        project = functools.partial(Dense, width, axes=("embed", "heads"), dtype=dtype, rngs=rngs)
+        sizes = (heads * self.key_dim, heads * self.key_dim, width)
+        self.query, self.key, self.value = map(project, sizes)
+        self.convs = nnx.List([ShortConv(n, config.taps, dtype=dtype, rngs=rngs) for n in sizes])
+        self.step, self.step_bias = project(heads), step_bias(rngs, heads)
+        rate = jax.random.uniform(rngs.params(), (heads,), jnp.float32, 1, 16)
+        self.log_rate = parameter(jnp.log(rate), decayed=False)
+        self.gate, self.norm = project(width), RMSNorm(self.value_dim, 1e-5)
+        self.out = Dense(width, width, ("heads", "embed"), std=output_std, dtype=dtype, rngs=rngs)
+
+    def empty_memory(self, batch_size: int, max_length: int | None) -> Memory:
+        shape = (batch_size, self.config.heads, self.key_dim, self.value_dim)
+        histories = tuple(conv.empty_history(batch_size) for conv in self.convs)
+        return Memory(histories, jnp.zeros(shape, jnp.float32))
+
+    def mix(
+        self, x: jax.Array, memory: Memory, documents: jax.Array | None
+    ) -> tuple[jax.Array, Memory]:
+        paths = zip((self.query, self.key, self.value), self.convs, memory.histories, strict=True)
+        qkv, histories = zip(*(conv.over(p(x), h, documents) for p, conv, h in paths), strict=True)
+        q, k, v = (split_heads(jax.nn.silu(a), self.config.heads) for a in qkv)
+        step = jax.nn.softplus(self.step(x) + self.step_bias[...])
+        inputs = Inputs(x, q, k, v, step, -step * jnp.exp(self.log_rate[...]))
+        y, matrices = self.rule(inputs, memory.matrices, documents)
+        y = merge_heads(self.norm(y)) * jax.nn.silu(self.gate(x))
+        return self.out(y), Memory(histories, matrices)
+
+    def rule(self, t: Inputs, matrices: Any, documents: jax.Array | None) -> tuple[jax.Array, Any]:
+        k = t.k * t.step[..., None]
+        return linear_recurrence(t.q, k, t.v, matrices, documents, log_decay=t.log_decay)
+
+    def mixing_flops(self, length: int) -> float:
+        return 4 * self.config.heads * self.key_dim * self.value_dim

@@ -1,0 +1,68 @@
+"""Our weights for others: safetensors, a config and a tokenizer."""
+
+import os
+
+import numpy as np
+import safetensors.numpy
+import yaml
+from jax.experimental import multihost_utils
+
+from based_jax import hosts, storage
+from based_jax.config.loading import from_fields, to_fields
+from based_jax.config.schema import DataConfig
+from based_jax.data import tokenizers
+from based_jax.model.config import ModelConfig
+from based_jax.model.language_model import LanguageModel
+from based_jax.model.weights import weights_of
+from based_jax.pretrained.files import CheckpointFiles
+from pallas_kernels.errors import UserError
+
+FORMAT, FORMAT_VERSION = "based-jax export", 1
+FINE_TUNING = {"optimizer": {"learning_rate": 1e-4}, "train": {"steps": 1000, "batch_size": 8}}
+
+
+def export(
+    model: LanguageModel, tokenizer: tokenizers.Tokenizer, length: int, output: str | os.PathLike
+) -> None:
+    """Writes a folder that `load` reads. config.json comes last, so a partial one is not read."""
+    folder = storage.resolve(output)
+    weights = {
+        name: np.asarray(
+            w if w.is_fully_addressable else multihost_utils.process_allgather(w, True)
+        )
+        for name, w in weights_of(model).items()
+    }
+    fields = to_fields(model.config.with_kernels("auto"))
+    fine_tuning = {
+        "model": fields,
+        "data": {"tokenizer": str(folder), "length": length},
+        "optimizer": FINE_TUNING["optimizer"],
+        "train": {**FINE_TUNING["train"], "init_from": str(folder)},
+    }
+    files = {
+        "model.safetensors": safetensors.numpy.save(weights),
+        tokenizers.FILE_NAME: tokenizer.to_json(),
+        "finetune.yaml": yaml.safe_dump(fine_tuning, sort_keys=False, default_flow_style=None),
+    }
+
+    def write() -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in (
+            name for name in (*files, "config.json", "run.json") if (folder / name).exists()
+        ):
+            raise UserError(f"{folder} already holds {name}; export to a new folder")
+        for name, content in files.items():
+            storage.write_atomically(folder / name, content)  # type: ignore[arg-type]
+        manifest = {"model": fields, "length": length}
+        storage.write_manifest(folder / "config.json", FORMAT, FORMAT_VERSION, manifest)
+
+    hosts.on_first(write)
+
+
+def read_config(files: CheckpointFiles) -> tuple[ModelConfig, DataConfig]:
+    path = files.find("config.json")
+    assert path is not None
+    manifest = storage.read_manifest(path, FORMAT, FORMAT_VERSION)
+    # A stranger's config must not choose what this process imports.
+    model = from_fields(ModelConfig, manifest.get("model"), "model.", may_import=not files.on_hub)
+    return model, from_fields(DataConfig, {"length": manifest.get("length")})

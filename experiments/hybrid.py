@@ -1,0 +1,84 @@
+"""Turns a pretrained Transformer into a hybrid, and measures it before and after fine-tuning.
+
+Every third layer is replaced, by a window and by Taylor attention in turn.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from absl import flags
+from etils import epath
+from flax import nnx
+
+import based_jax
+from based_jax import mixers
+from based_jax.config.schema import DataConfig, MeshConfig
+from based_jax.data.batches import HeldOut, Sequences
+from based_jax.data.sources import open_source
+from based_jax.evaluation.perplexity import perplexity
+from based_jax.mesh import make_mesh
+from based_jax.model.hybrids import inherited_settings
+from based_jax.model.weights import Blueprint
+from based_jax.pretrained.export import export
+from based_jax.training.loop import train
+from experiments import program
+
+
+class Scale(NamedTuple):
+    length: int
+    eval_tokens: int | None
+    steps: int
+    batch_size: int
+
+
+SCALES = {
+    "smoke": Scale(16, 64, 2, 1),
+    "laptop": Scale(512, 4096, 30, 1),
+    "paper": Scale(2048, None, 2000, 32),
+}
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("checkpoint", "HuggingFaceTB/SmolLM2-135M", "The Transformer.", values)
+    program.define_text(values)
+
+
+def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
+    scale, mesh = SCALES[values.scale], make_mesh(MeshConfig())
+    tokenizer = based_jax.load_tokenizer(values.checkpoint)
+    source = open_source([values.eval_data], tokenizer)
+
+    def measure(name: str, model: based_jax.LanguageModel) -> dict[str, Any]:
+        sequences = Sequences(source, DataConfig(length=scale.length), model.config.vocab_size)
+        held_out = HeldOut(sequences, tokenizer.eos_id, scale.eval_tokens)
+        scores = perplexity(model, held_out, mesh, scale.batch_size, progress=True)
+        blueprint = Blueprint(model.config)
+        states = {
+            f"state_bytes_at_{n}": sum(blueprint.state_bytes(n)) for n in (scale.length, 8192)
+        }
+        return {"model": name, **scores, **states}
+
+    model = based_jax.load(values.checkpoint, mesh=mesh)
+    rows = [measure("as loaded", model)]
+    replacements = {}
+    for turn, index in enumerate(range(1, len(model.blocks), 3)):
+        kind = (mixers.WindowConfig, mixers.TaylorConfig)[turn % 2]
+        old = model.config.mixers[model.config.layer_names[index]]
+        replacements[index] = kind(**inherited_settings(old, kind))
+    model = based_jax.replace_mixers(model, replacements, rngs=nnx.Rngs(0))
+    rows.append(measure("a third replaced", model))
+    if not (workdir / "hybrid" / "config.json").exists():
+        export(model, tokenizer, scale.length, workdir / "hybrid")
+    del model
+
+    settings = [f"train.steps={scale.steps}", f"train.batch_size={scale.batch_size}"]
+    settings += ["optimizer.learning_rate=3e-4", f"optimizer.warmup_steps={scale.steps // 10}"]
+    config = based_jax.load_config(workdir / "hybrid" / "finetune.yaml", settings)
+    data = dataclasses.replace(config.data, train=(values.data,))
+    train(dataclasses.replace(config, data=data), workdir / "run")
+    rows.append(measure("fine-tuned", based_jax.load(workdir / "run", mesh=mesh)))
+    return {"fine_tuning_tokens": scale.steps * scale.batch_size * scale.length, "rows": rows}
+
+
+if __name__ == "__main__":
+    raise SystemExit(program.main("hybrid", __doc__, run, define_flags))
