@@ -8,7 +8,7 @@ UV := .tools/bin/uv
 SYNC = $(UV) sync --quiet --locked --python "$(PYTHON)"
 BIN := $(VENV)/bin
 
-.PHONY: demo install test test-slow test-sharded test-compilers lint
+.PHONY: demo install test test-slow test-sharded test-compilers test-oldest-compilers lint
 
 demo: install
 	$(BIN)/based train --config=demo --workdir=runs/demo
@@ -31,6 +31,13 @@ test-sharded: install
 test-compilers: $(UV)
 	UV_PROJECT_ENVIRONMENT=.venv-compilers $(SYNC) --group compilers
 	JAX_PLATFORMS=cpu .venv-compilers/bin/pytest -m "compilers or triton"
+
+# The oldest JAX and Triton that the GPU kernels support.
+test-oldest-compilers: $(UV)
+	$(UV) venv --quiet --allow-existing --python "$(PYTHON)" .venv-oldest
+	$(UV) pip install --quiet --python .venv-oldest jax==0.11.2 jax-cuda13-plugin==0.11.2 \
+		nvidia-cuda-nvcc jax-triton==0.3.1 triton==3.6.0 absl-py pytest
+	JAX_PLATFORMS=cpu .venv-oldest/bin/pytest -m compilers tests/kernels/test_gpu_compiles.py
 
 lint: install
 	$(BIN)/ruff check

@@ -47,7 +47,7 @@ def batch_shards(mesh: Mesh) -> int:
 
 
 class BatchLayout:
-    """Which rows of a [batch_size, length] batch this host holds, and how they reach its devices."""
+    """Which rows of a [batch_size, length] batch this host holds, and how to place them."""
 
     def __init__(self, mesh: Mesh, batch_size: int, length: int) -> None:
         self.shape = (batch_size, length)

@@ -75,7 +75,7 @@ class LibraryTokenizer:
         return self._tokenizer.encode(text, **self._plain).ids
 
     def encode_prompt(self, text: str) -> list[int]:
-        frame = self._tokenizer.encode("", padding=None).ids
+        frame = self._tokenizer.encode("").ids
         opening = [token for token in frame if token != self.eos_id]
         return opening + self.encode(text) or [self.eos_id]
 

@@ -61,7 +61,7 @@ def generate(
 
 
 def bucket(length: int) -> int:
-    """Rounds up to a power of two, or past one piece to whole pieces, so that few shapes compile."""
+    """Rounds up to a power of two, or to whole pieces, so that few shapes compile."""
     if length > PREFILL_PIECE:
         return -(-length // PREFILL_PIECE) * PREFILL_PIECE
     return max(SMALLEST_BUCKET, 1 << (length - 1).bit_length())

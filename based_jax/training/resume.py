@@ -22,7 +22,7 @@ class Position(NamedTuple):
 
 
 def stored_form(state: TrainState, schedule: Schedule) -> tuple[checkpoints.Arrays, dict[str, Any]]:
-    """A checkpoint's items and notes. Plain dicts, so that no library's classes are in the format."""
+    """A checkpoint's items and notes. Plain dicts, to keep libraries' classes out of the format."""
     arrays: Any = {
         "weights": state.weights,
         "mean": state.adam.mu,

@@ -9,6 +9,8 @@ import pytest
 
 from experiments.bigram import bigram_loss
 from tests.cli.commands import write_text
+from tests.data.test_tokenizers import byte_pair_file
+from tests.pretrained.test_llama_and_export import llama, tensors  # noqa: F401
 
 
 def smoke(name, workdir, *args):
@@ -62,3 +64,19 @@ def test_throughput_rows_are_complete_and_accurate(tmp_path):
         assert row["backend"] and min(row["compile_s"], row["steady_s"], row["floor_ratio"]) > 0
         assert row["phase"] == "train" or row["error"] < 1e-4
     assert len(result["plots"]) == 2
+
+
+@pytest.mark.slow
+def test_hybrid_shrinks_the_state(llama, tmp_path):  # noqa: F811
+    text = write_text(tmp_path)
+    flags = f"--checkpoint={llama}", f"--data={text}", f"--eval_data={text}"
+    loaded, replaced, tuned = smoke("hybrid", tmp_path / "out", *flags)["rows"]
+    assert loaded["state_bytes_at_8192"] > replaced["state_bytes_at_8192"]
+    assert tuned["loss"] < replaced["loss"]
+
+
+@pytest.mark.slow
+def test_prepare_rate(tmp_path):
+    flags = f"--data={write_text(tmp_path)}", f"--tokenizer={byte_pair_file(tmp_path / 'bpe.json')}"
+    rows = smoke("prepare_rate", tmp_path, *flags)["rows"]
+    assert [row["format"] for row in rows if row["share"] > 0] == ["txt", "jsonl"]

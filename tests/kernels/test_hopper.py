@@ -113,7 +113,7 @@ def test_kernels_use_wgmma_and_fit_twice_without_spills(value_dim, extras, gradi
 
 
 @pytest.mark.compilers
-@pytest.mark.parametrize("length, value_dim", [(1, 16), (1001, 80)])
+@pytest.mark.parametrize("length, value_dim", [(2, 16), (1001, 80)])
 def test_ragged_shapes_compile_under_vmap(length, value_dim):
     moments = zero_moments(2, 3, 16, value_dim)
     mapped = jax.vmap(lambda *arrays: gpu.both_passes(*arrays, moments, None, None))

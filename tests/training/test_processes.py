@@ -94,7 +94,12 @@ def test_kills_at_random_moments_change_nothing(tmp_path):
 
 def test_two_hosts_train_stop_together_and_resume(tmp_path):
     text, alone, shared = write_text(tmp_path), tmp_path / "alone", tmp_path / "shared"
-    settings = ["model.layers=taylor", "train.steps=100", "train.checkpoint_every=20", "train.log_every=10"]
+    settings = [
+        "model.layers=taylor",
+        "train.steps=100",
+        "train.checkpoint_every=20",
+        "train.log_every=10",
+    ]
 
     def pair():
         with socket.socket() as probe:
