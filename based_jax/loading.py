@@ -32,7 +32,7 @@ class Stored(NamedTuple):
 def load(
     source: Source, *, dtype: ComputeType | None = None, mesh: Mesh | None = None
 ) -> LanguageModel:
-    """Loads a run, an export, one of the BASED authors' models or a Llama: a folder or a hub id.
+    """Loads a run, an export, the BASED authors' models or a Llama, by folder or hub id.
 
     Args:
         dtype: the type to compute in. By default our own models keep theirs, and others get float32.

@@ -27,6 +27,7 @@ import jax.numpy as jnp
 import numpy as np
 import triton
 
+from pallas_kernels.dispatch import target_chip
 from pallas_kernels.gradients import with_gradient_of
 from pallas_kernels.segments import PADDING
 from pallas_kernels.taylor import xla
@@ -40,7 +41,7 @@ from pallas_kernels.taylor.triton.plan import Plan
 from pallas_kernels.triton_call import launch
 
 MAX_VALUE_DIM = 256
-# Wider operands need shorter chunks. The interpreter, which pays by the step, takes the longest.
+# Wider operands need shorter chunks.
 CHUNK = {"bfloat16": 64, "float16": 32, "float32": 16}
 TILES = [
     {"chunk": chunk, "strip": strip, "warps": warps, "stages": stages}
@@ -81,7 +82,7 @@ def attend(
         length,
         heads,
         value_dim,
-        chunk=chunk or CHUNK["bfloat16" if interpret else v.dtype.name],
+        chunk=chunk or _default_chunk(v, interpret),
         strip=min(strip, padded_width),
         precision="ieee" if v.dtype == jnp.float32 else "tf32",
         has_moments=moments is not None,
@@ -97,6 +98,14 @@ def attend(
     counts = None if documents is None else (documents != PADDING).sum(axis=1, dtype=jnp.int32)
     context = (documents, counts, _per_row(log_decay, batch))
     return _attend(_Launcher(plan, warps, stages, interpret), q, k, v, moments, context)
+
+
+def _default_chunk(v: jax.Array, interpret: bool) -> int:
+    if interpret:  # The interpreter pays by the step.
+        return max(CHUNK.values())
+    # On Ampere, the walks over a single strip spill at a chunk of 64.
+    spills = v.shape[-1] <= 64 and target_chip().family == "gpu"
+    return min(CHUNK[v.dtype.name], 32 if spills else 64)
 
 
 class _Launcher(NamedTuple):
