@@ -35,7 +35,7 @@ def load(
     """Loads a run, an export, the BASED authors' models or a Llama, by folder or hub id.
 
     Args:
-        dtype: the type to compute in. By default our own models keep theirs, and others get float32.
+        dtype: the type to compute in. By default ours keep their own, and others get float32.
         mesh: shards the weights over it as they are read.
     """
     return load_stored(source, dtype=dtype, mesh=mesh).model

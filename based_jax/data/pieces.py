@@ -1,5 +1,6 @@
 """Cuts a long document into pieces that tokenise as the whole would, so that memory stays flat."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -34,8 +35,8 @@ def pieces(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, b
 def _harmless_cut(text: str, near: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
     """Where one piece may end, and the next begin."""
     gaps = re.compile(r"(?<=\S)\s(?=\S)").finditer(text, near, near + 2 * CONTEXT)
-    places = [*(gap.start() for gap in gaps), *range(near, near + TRIES)][:TRIES]
-    for end in places:
+    places = itertools.chain((gap.start() for gap in gaps), range(near, near + TRIES))
+    for end in itertools.islice(places, TRIES):
         left, right = text[max(0, end - CONTEXT) : end], text[end : end + CONTEXT]
         whole, first = tokenizer.encode(left + right), tokenizer.encode(left)
         # SentencePiece tokenizers put a space before every text, so theirs is left out.

@@ -202,9 +202,11 @@ def _batches(source: Iterable[_Piece]) -> Iterator[list[_Piece]]:
 
 @contextlib.contextmanager
 def _durable(path: epath.Path) -> Iterator[IO[bytes]]:
-    with path.open("wb") as opened:
-        file: Any = opened
+    if storage.is_remote(path):
+        with path.open("wb") as remote:
+            yield remote  # type: ignore[misc]
+        return
+    with open(path, "wb", buffering=1 << 20) as file:
         yield file
-        if not storage.is_remote(path):
-            file.flush()
-            os.fsync(file.fileno())
+        file.flush()
+        os.fsync(file.fileno())

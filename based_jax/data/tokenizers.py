@@ -82,6 +82,8 @@ class LibraryTokenizer:
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
         encodings = encode(texts, **self._plain)
+        if encodings and hasattr(encodings[0], "ids_dlpack"):  # A list costs more than encoding.
+            return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
     def decode(self, ids: Iterable[int]) -> str:

@@ -1,5 +1,6 @@
 """The files of a checkpoint, in a folder or on the hub."""
 
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -21,6 +22,7 @@ class CheckpointFiles:
         self.source = str(source)
         self.folder = storage.resolve(source)
         self.on_hub = not self.folder.exists() and hub.is_hub_id(self.source)
+        self._download = functools.cache(functools.partial(hub.download, self.source))
         if not self.on_hub and not self.folder.is_dir():
             raise UserError(
                 f"no checkpoint at {source}; give a run's folder, a model's folder or a hub id"
@@ -28,7 +30,7 @@ class CheckpointFiles:
 
     def find(self, name: str) -> epath.Path | None:
         if self.on_hub:
-            return hub.download(self.source, name)
+            return self._download(name)
         return self.folder / name if (self.folder / name).exists() else None
 
     def config(self) -> dict[str, Any]:
