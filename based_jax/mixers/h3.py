@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jax.typing import DTypeLike
 from based_jax import checks
 from based_jax.layers import INIT_STD, Dense, merge_heads, normal, parameter, split_heads, uniform
 from based_jax.mixers.parts.chunks import Chunk, Gates, scan_chunks
+from based_jax.mixers.parts.long_conv import convolve_long
 from based_jax.mixers.parts.recurrent import RecurrentMixer
 from based_jax.mixers.parts.short_conv import convolve_documents
 from pallas_kernels.errors import UserError
@@ -83,15 +85,29 @@ class H3(RecurrentMixer, kind="h3", config=H3Config):
     def mix(
         self, x: jax.Array, memory: Memory, documents: jax.Array | None
     ) -> tuple[jax.Array, Memory]:
-        k, history = convolve_documents(self.key(x), self._shift(), memory.history, documents)
+        q, pairs, history = self._inputs(x, memory.history, documents)
+        filtered, modes = self._filter(pairs, _complex(memory.modes), documents)
+        modes = jnp.stack([modes.real, modes.imag], axis=-1)
+        return self._output(q, pairs, filtered), Memory(history, modes)
+
+    def mix_alone(self, x: jax.Array, documents: jax.Array | None) -> jax.Array:
+        if documents is not None:
+            return super().mix_alone(x, documents)
+        q, pairs, _ = self._inputs(x, self.empty_memory(len(x), None).history, None)
+        weight, power = self._modes()
+        response = (weight * power(jnp.arange(x.shape[1]))).sum(axis=-1).real
+        return self._output(q, pairs, convolve_long(pairs, response[..., None]))
+
+    def _inputs(self, x: jax.Array, history: jax.Array, documents: jax.Array | None) -> tuple:
+        k, history = convolve_documents(self.key(x), self._shift(), history, documents)
         q, k, v = (
             split_heads(jnp.float32(a), self.heads) for a in (self.query(x), k, self.value(x))
         )
-        pairs = merge_heads(k[..., None] * v[..., None, :])
-        filtered, modes = self._filter(pairs, _complex(memory.modes), documents)
+        return q, merge_heads(k[..., None] * v[..., None, :]), history
+
+    def _output(self, q: jax.Array, pairs: jax.Array, filtered: jax.Array) -> jax.Array:
         filtered = split_heads(filtered + self.skip[...][:, None] * pairs, self.config.head_dim)
-        y = merge_heads((q[..., None] * filtered).sum(axis=-2).mT)
-        return self.out(y), Memory(history, jnp.stack([modes.real, modes.imag], axis=-1))
+        return self.out(merge_heads((q[..., None] * filtered).sum(axis=-2).mT))
 
     def _shift(self) -> jax.Array:
         """f_τ = Σ_j B_j C_{j+τ}, with the skip at τ = 0, as taps from the oldest to the newest."""
@@ -100,7 +116,7 @@ class H3(RecurrentMixer, kind="h3", config=H3Config):
         taps = _einsum("cj,ctj->tc", self.shift_input[...], later)
         return taps.at[0].add(self.shift_skip[...])[::-1]
 
-    def _filter(self, u: jax.Array, modes: jax.Array, documents: jax.Array | None) -> tuple:
+    def _modes(self) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
         """F_τ = 2 Re Σ_p weight_p · pole_p^τ, from the bilinear discretisation."""
         step = jnp.exp(self.log_step[...])[:, None]
         half = step / 2 * jax.lax.complex(-jnp.exp(self.log_damping[...]), self.frequency[...])
@@ -110,6 +126,14 @@ class H3(RecurrentMixer, kind="h3", config=H3Config):
 
         def power(steps: jax.Array) -> jax.Array:
             return jnp.exp(jnp.maximum(steps, 0)[..., None, None] * log_pole)
+
+        return weight, power
+
+    def _filter(self, u: jax.Array, modes: jax.Array, documents: jax.Array | None) -> tuple:
+        weight, power = self._modes()
+        if u.shape[1] == 1 and documents is None:
+            modes = power(jnp.int32(1))[:, None] * modes + u[:, 0, :, :, None]
+            return (weight[:, None] * modes).real.sum(axis=-1)[:, None], modes
 
         def scan(modes: jax.Array, chunk: Chunk, u: jax.Array) -> tuple[jax.Array, jax.Array]:
             gates, time = Gates.of(chunk, None), jnp.arange(u.shape[1])

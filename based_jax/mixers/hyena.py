@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from based_jax import checks
 from based_jax.layers import INIT_STD, Dense, normal, parameter
+from based_jax.mixers.parts.long_conv import convolve_long
 from based_jax.mixers.parts.recurrent import RecurrentMixer, numbered
 from based_jax.mixers.parts.short_conv import ShortConv
 from pallas_kernels import segments
@@ -92,13 +93,8 @@ class Hyena(RecurrentMixer, kind="hyena", config=HyenaConfig):
     def mix_alone(self, x: jax.Array, documents: jax.Array | None) -> jax.Array:
         if documents is not None:
             return super().mix_alone(x, documents)
-        length = x.shape[1]
         gate, u, _ = self._inputs(x, self.conv.empty_history(len(x)), None)
-        size = 2 << (length - 1).bit_length()
-        spectrum = jnp.fft.rfft(jnp.float32(u), size, 1) * jnp.fft.rfft(
-            self.long_filter(length), size, 0
-        )
-        return self.out(gate * jnp.fft.irfft(spectrum, size, 1)[:, :length])
+        return self.out(gate * convolve_long(u, self.long_filter(x.shape[1])))
 
     def mix(
         self, x: jax.Array, memory: Memory, documents: jax.Array | None
