@@ -129,7 +129,7 @@ def _interpret(
 
 
 def _call_as_python(function: triton.JITFunction, *args: Any, **kwargs: Any) -> Any:
-    return function.fn(*args, **kwargs)
+    return function.fn(*(x.value if isinstance(x, tl.constexpr) else x for x in args), **kwargs)
 
 
 def _pointer_to(array: np.ndarray) -> tl.tensor:

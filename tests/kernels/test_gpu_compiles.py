@@ -18,7 +18,7 @@ def both_passes_and_a_step(attend, q, v, state, ids):
         return out.astype("float32").var(), new
 
     gradients, new = jax.grad(loss, (0, 1, 2), has_aux=True)(q, q, v)
-    return gradients, attend(q[:, :1], q[:, :1], v[:, :1], state=new)
+    return gradients, attend(q, q, v)[0], attend(q[:, :1], q[:, :1], v[:, :1], state=new)
 
 
 @pytest.mark.parametrize(

@@ -102,14 +102,20 @@ def store_scalars(array: tl.tensor, start: tl.tensor, x: tl.tensor, plan: tl.con
 @triton.jit
 def load_count(counts: tl.tensor, plan: tl.constexpr) -> tl.tensor:
     """The row's number of real tokens."""
-    return tl.load(counts + locate(plan)[0]) if plan.has_documents else tl.to_tensor(plan.length)
+    return (
+        tl.load(counts + locate(plan)[0])
+        if plan.has_documents
+        else tl.full((), plan.length, tl.int32)
+    )
 
 
 @triton.jit
 def load_rate(log_decay: tl.tensor, plan: tl.constexpr) -> tl.tensor:
     """The head's log₂ γ."""
     row, head, _ = locate(plan)
-    rate = tl.load(log_decay + row * plan.heads + head) if plan.has_decay else tl.to_tensor(0.0)
+    rate = (
+        tl.load(log_decay + row * plan.heads + head) if plan.has_decay else tl.zeros((), tl.float32)
+    )
     return rate * LOG2_E
 
 

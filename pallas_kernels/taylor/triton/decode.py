@@ -30,7 +30,7 @@ def taylor_decode(
     inside = columns < plan.value_dim
     value = tl.load(v + head * plan.value_dim + columns, inside, 0.0).to(tl.float32)
 
-    weighted = tl.zeros([GROUP, plan.strip], tl.float32)
+    weighted = tl.full([GROUP, plan.strip], 0, tl.float32)
     weights = tl.zeros([GROUP], tl.float32)
     for group in tl.static_range(GROUPS):
         feature = tl.arange(0, GROUP) + group * GROUP

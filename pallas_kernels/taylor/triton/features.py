@@ -33,7 +33,7 @@ def load(moments: tl.tensor, plan: tl.constexpr) -> tuple:
             pointers, inside = _place(moments, group, plan)
             sums += (tl.load(pointers, inside, 0.0),)
         else:
-            sums += (tl.zeros([plan.strip, GROUP], tl.float32),)
+            sums += (tl.full([plan.strip, GROUP], 0, tl.float32),)
     return sums
 
 
@@ -63,7 +63,7 @@ def slope(sums: tl.tuple, x: tl.tensor, probe: tl.tensor, plan: tl.constexpr) ->
     """The gradient in x of probe · (features(x) · sums)."""
     first_picks = _first_picks(SCALE, x.dtype)
     first = dot(x, first_picks, None, plan).to(x.dtype)
-    dx = tl.zeros([plan.chunk, DIM], tl.float32)
+    dx = tl.full([plan.chunk, DIM], 0, tl.float32)
     for group in tl.static_range(GROUPS):
         second_picks = _reader_picks(group, x.dtype)
         d_mapped = dot(probe, sums[group].to(x.dtype), None, plan).to(x.dtype)

@@ -24,8 +24,8 @@ def taylor_local_slopes(
 ) -> None:
     """Also leaves the gradient of each token's denominator, for the walks."""
     start = chunk.locate(plan)[2] * plan.chunk
-    d_weights = tl.zeros([plan.chunk, plan.chunk], tl.float32)
-    baseline = tl.zeros([plan.chunk], tl.float32)
+    d_weights = tl.full([plan.chunk, plan.chunk], 0, tl.float32)
+    baseline = tl.full([plan.chunk], 0, tl.float32)
     for first in range(0, plan.value_dim, plan.strip):
         columns = first + tl.arange(0, plan.strip)
         values = chunk.load_tile(v, start, columns, plan.value_dim, plan)

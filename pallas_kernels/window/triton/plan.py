@@ -3,6 +3,7 @@
 import dataclasses
 
 import triton
+import triton.language as tl
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,6 +13,11 @@ class Layout:
     length: int
     heads: int
     width: int
+
+
+def _layout(length: int, heads: int, width: int) -> tl.constexpr:
+    """Triton 3.6 passes no other object from one function to the next."""
+    return tl.constexpr(Layout(length, heads, width))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,25 +64,25 @@ class Plan:
         return self.dim**-0.5
 
     @property
-    def q(self) -> Layout:
-        return Layout(self.queries, self.heads, self.dim)
+    def q(self) -> tl.constexpr:
+        return _layout(self.queries, self.heads, self.dim)
 
     @property
-    def k(self) -> Layout:
-        return Layout(self.keys, self.kv_heads, self.dim)
+    def k(self) -> tl.constexpr:
+        return _layout(self.keys, self.kv_heads, self.dim)
 
     @property
-    def v(self) -> Layout:
-        return Layout(self.keys, self.kv_heads, self.value_dim)
+    def v(self) -> tl.constexpr:
+        return _layout(self.keys, self.kv_heads, self.value_dim)
 
     @property
-    def out(self) -> Layout:
-        return Layout(self.queries, self.heads, self.value_dim)
+    def out(self) -> tl.constexpr:
+        return _layout(self.queries, self.heads, self.value_dim)
 
     @property
-    def ring_keys(self) -> Layout:
-        return Layout(self.keys, 1, self.dim)
+    def ring_keys(self) -> tl.constexpr:
+        return _layout(self.keys, 1, self.dim)
 
     @property
-    def ring_values(self) -> Layout:
-        return Layout(self.keys, 1, self.value_dim)
+    def ring_values(self) -> tl.constexpr:
+        return _layout(self.keys, 1, self.value_dim)
