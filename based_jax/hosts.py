@@ -37,6 +37,9 @@ def connect(
         jax.distributed.initialize(
             *explicit, cluster_detection_method="deactivate", **_bind(coordinator)
         )
+    if jax.distributed.is_initialized() and jax.default_backend() == "cpu":
+        # There, programs read back from the cache deadlock in their collectives.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def _bind(coordinator: str | None) -> dict[str, Any]:

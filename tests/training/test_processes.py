@@ -23,7 +23,7 @@ KILLS = int(os.environ.get("BASED_TEST_KILLS", "4"))
 def launch(text, workdir, *settings):
     command = [sys.executable, "-m", "based_jax.cli", "train", "--json", "--workdir", workdir]
     command += ["--data", text, "--eval_data", text, *SMALL, *settings]
-    # Every program is cached, so that a restart compiles nothing.
+    # Every program is cached, so that a restart compiles nothing. Two hosts must survive that.
     environment = os.environ | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     return subprocess.Popen(command, stdout=subprocess.PIPE, env=environment)
 
