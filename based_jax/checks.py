@@ -22,6 +22,13 @@ def fraction(config: Any, *fields: str) -> None:
             raise UserError(f"{field} must lie between 0 and 1, not {getattr(config, field)}")
 
 
+def below_one(config: Any, *fields: str) -> None:
+    """Raises unless each field lies in [0, 1)."""
+    for field in fields:
+        if not 0 <= getattr(config, field) < 1:
+            raise UserError(f"{field} must be at least 0 and below 1, not {getattr(config, field)}")
+
+
 def literals(config: Any) -> None:
     """Raises unless each field that is annotated with a `Literal` holds one of its values."""
     for field, hint in typing.get_type_hints(type(config)).items():

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from based_jax.config.schema import DataConfig
+from based_jax.config.schema import Config, DataConfig
 from based_jax.data import tokenizers
 from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import LanguageModel
@@ -23,10 +23,11 @@ ComputeType = Literal["float32", "bfloat16"]
 
 
 class Stored(NamedTuple):
-    """A model, and how it expects its text to be cut."""
+    """A model, how it expects its text to be cut, and if it is from a run, that run's config."""
 
     model: LanguageModel
     data: DataConfig
+    run: Config | None = None
 
 
 def load(
@@ -102,7 +103,11 @@ def _load_run(files: CheckpointFiles, dtype: ComputeType | None, mesh: Mesh) -> 
     restored = restore_newest(run.checkpoints, {"weights": abstract})
     if restored is None:
         raise UserError(f"the run {files.source} has no checkpoint yet; train it further")
-    return Stored(blueprint.build(restored.arrays["weights"]), config.data)
+    return Stored(
+        blueprint.build(restored.arrays["weights"]),
+        dataclasses.replace(config.data, length=config.length),
+        config,
+    )
 
 
 def _blueprint(config: ModelConfig, dtype: ComputeType | None) -> Blueprint:

@@ -47,26 +47,34 @@ def batch_shards(mesh: Mesh) -> int:
 
 
 class BatchLayout:
-    """Which rows of a [batch_size, length] batch this host holds, and how to place them."""
+    """Which rows of a batch this host holds, and how to place them."""
 
-    def __init__(self, mesh: Mesh, batch_size: int, length: int) -> None:
-        self.shape = (batch_size, length)
-        spec = partition(self.shape, ("batch", "time"), mesh.abstract_mesh)
-        self.sharding = NamedSharding(mesh, spec)
+    def __init__(self, mesh: Mesh, batch_size: int) -> None:
+        self.mesh, self.batch_size = mesh, batch_size
+        indices = self.sharding(1).addressable_devices_indices_map((batch_size, 1)).values()
+        self.rows = sorted({row for at in indices if at for row in range(batch_size)[at[0]]})
 
-    @property
-    def rows(self) -> list[int]:
-        indices = self.sharding.addressable_devices_indices_map(self.shape).values()
-        return sorted({row for index in indices if index for row in range(self.shape[0])[index[0]]})
+    @classmethod
+    def holding(cls, rows: int, mesh: Mesh) -> "BatchLayout":
+        """For the smallest batch of at least `rows` that the mesh divides."""
+        return cls(mesh, -(-rows // batch_shards(mesh)) * batch_shards(mesh))
+
+    def sharding(self, length: int) -> NamedSharding:
+        spec = partition((self.batch_size, length), ("batch", "time"), self.mesh.abstract_mesh)
+        return NamedSharding(self.mesh, spec)
 
     def place(self, batch: T) -> T:
         """Global arrays from this host's `rows`."""
-        rows = self.rows
+        if self.mesh.size == 1:
+            return batch  # `jit` copies them more cheaply, which a tiny model's step feels.
 
         def place(local: np.ndarray) -> jax.Array:
             def shard(index: Any) -> np.ndarray:
-                return local[np.searchsorted(rows, range(self.shape[0])[index[0]]), index[1]]
+                return local[np.searchsorted(self.rows, range(self.batch_size)[index[0]]), index[1]]
 
-            return jax.make_array_from_callback(self.shape, self.sharding, shard)
+            length = local.shape[1]
+            return jax.make_array_from_callback(
+                (self.batch_size, length), self.sharding(length), shard
+            )
 
         return jax.tree.map(place, batch)

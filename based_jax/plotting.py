@@ -20,18 +20,28 @@ STYLE: Any = {
 }
 
 
-def new_figure(panels: int = 1, columns: int = 3) -> tuple[Figure, list[Any]]:
+def new_figure(
+    panels: int = 1, columns: int = 3, panel_size: tuple[float, float] = (5, 4)
+) -> tuple[Figure, list[Any]]:
     """A grid of panels, on no screen."""
     matplotlib.rcParams.update(STYLE)
     rows, columns = -(-panels // columns), min(panels, columns)
-    figure = Figure(figsize=(1 + 5 * columns, 4 * rows), layout="constrained")
+    figure = Figure(
+        figsize=(1 + panel_size[0] * columns, panel_size[1] * rows), layout="constrained"
+    )
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(panels)]
+
+
+def label(text: str) -> str:
+    """A legend would leave out a label that starts with an underscore."""
+    return f" {text}" if text.startswith("_") else text
 
 
 def plain_log_labels(axis: Any) -> None:
     """Labels a logarithmic axis with ordinary numbers, since `STYLE` turns formulas off."""
-    axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
-    axis.set_major_formatter(ticker.StrMethodFormatter("{x:,g}"))
+    least, most = axis.get_view_interval()
+    axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if most < 300 * least else (1,)))
+    axis.set_major_formatter(ticker.StrMethodFormatter("{x:,.12g}"))
     axis.set_minor_formatter(ticker.NullFormatter())
 
 

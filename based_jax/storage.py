@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, on a disk or in object storage."""
 
 import json
+import math
 import os
 from typing import Any
 
@@ -66,17 +67,30 @@ def read_json(path: epath.Path) -> dict[str, Any]:
 def write_manifest(path: epath.Path, kind: str, version: int, fields: dict[str, Any]) -> None:
     """Writes the file that says what a stored thing is."""
     manifest = {"format": kind, "format_version": version, **fields}
-    write_atomically(path, json.dumps(manifest, indent=2) + "\n")
+    write_atomically(path, json.dumps(finite(manifest), indent=2) + "\n")
 
 
 def read_manifest(path: epath.Path, kind: str, newest_version: int) -> dict[str, Any]:
     manifest = read_json(path)
-    version = manifest.get("format_version")
-    if manifest.get("format") != kind or not isinstance(version, int):
-        raise UserError(f"{path} does not describe a {kind}; check the path")
+    check_format(manifest, path, kind, newest_version)
+    return manifest
+
+
+def check_format(fields: Any, source: object, kind: str, newest_version: int) -> None:
+    version = fields.get("format_version") if isinstance(fields, dict) else None
+    if not isinstance(version, int) or fields.get("format") != kind:
+        raise UserError(f"{source} does not describe a {kind}; check the path")
     if version > newest_version:
         raise UserError(
-            f"{path} has format version {version}, and this based-jax reads up to "
+            f"{source} has format version {version}, and this based-jax reads up to "
             f"{newest_version}; upgrade it"
         )
-    return manifest
+
+
+def finite(value: Any) -> Any:
+    """`value` with None for each number that is not finite, since JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

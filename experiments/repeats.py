@@ -5,7 +5,6 @@ windows and convolutions can reach together, so only a global mixer can predict 
 Training has shorter ones too, which teach both models to copy.
 """
 
-import json
 import math
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from etils import epath
 
 from based_jax import ModelConfig, load, mixers, plotting
 from based_jax.config.schema import Config, DataConfig, OptimizerConfig, TrainConfig
+from based_jax.data.tokenizers import numerals
 from based_jax.model.loss import token_losses
 from based_jax.model.weights import Blueprint
 from based_jax.training.loop import train
@@ -48,15 +48,6 @@ def passages(scale: Scale, count: int, shortest: int, seed: int) -> np.ndarray:
     return np.take_along_axis(words, np.arange(scale.passage * scale.copies) % periods, axis=1)
 
 
-def tokenizer_json() -> str:
-    """Reads the word `17` as id 17."""
-    vocabulary = {str(word): word for word in range(WORDS)} | {"<eos>": WORDS}
-    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<eos>"}
-    return json.dumps(
-        {"pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model, "version": "1.0"}
-    )
-
-
 def model(middle: str) -> ModelConfig:
     """Both have the same parameter count: four heads of d' = 16 are as wide as the model."""
     settings = {
@@ -73,7 +64,7 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     corpus, tokenizer = workdir / "passages.txt", workdir / "tokenizer.json"
     lines = passages(scale, scale.steps * scale.batch_size, shortest=2, seed=0)
     corpus.write_text("".join(" ".join(map(str, line)) + "\n" for line in lines))
-    tokenizer.write_text(tokenizer_json())
+    tokenizer.write_text(numerals(WORDS).to_json())
     held_out = jax.numpy.asarray(passages(scale, 256, shortest=scale.passage, seed=1))
     length = held_out.shape[1]
     repeat = slice(scale.passage - 1, length - 1)

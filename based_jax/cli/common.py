@@ -1,5 +1,6 @@
 """Flags that several commands share. Commands import JAX only when they run, so help is quick."""
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 from absl import flags
@@ -19,6 +20,28 @@ def read_config(values: flags.FlagValues) -> "Config":
     from based_jax.config.loading import load_config
 
     return load_config(values.config, values.set)
+
+
+def define_data(values: flags.FlagValues) -> None:
+    text = "Text, a token store or token files. Without it, Python's standard library."
+    flags.DEFINE_multi_string("data", [], text, values)
+    flags.DEFINE_multi_string("eval_data", [], "Held-out text.", values)
+
+
+def with_data(values: flags.FlagValues, config: "Config") -> "Config":
+    """`config`, with the text that the flags name."""
+    names = {"train": "data", "eval": "eval_data", "test": "test_data"}
+    paths = {key: tuple(p) for key, flag in names.items() if (p := getattr(values, flag, None))}
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, **paths))
+
+
+def define_shares(values: flags.FlagValues) -> None:
+    """How a sweep is spread over machines, and within one."""
+    flags.DEFINE_integer("count", 1, "Machines that share the sweep.", 1, flag_values=values)
+    flags.DEFINE_integer("index", 0, "Which of them this is, from 0.", 0, flag_values=values)
+    text = "Trains a task's rates and seeds as one vmap; `auto` does on one accelerator."
+    flags.DEFINE_enum("together", "auto", ["auto", "yes", "no"], text, values)
+    define_hosts(values)
 
 
 def define_checkpoint(values: flags.FlagValues) -> None:

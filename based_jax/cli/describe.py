@@ -24,7 +24,7 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
     # Describing needs no accelerator, and must not take one from a run or wait for a pod.
     jax.config.update("jax_platforms", "cpu")
     config = common.read_config(values)
-    length = values.length or config.data.length
+    length = values.length or config.length
     blueprint, names = Blueprint(config.model), config.model.layer_names
     state_bytes = blueprint.state_bytes(length)
     mixers = [

@@ -26,12 +26,16 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
     from based_jax import hosts
     from based_jax.data.batches import HeldOut, Sequences
     from based_jax.data.sources import open_source
+    from based_jax.data.task_data import TaskData
+    from based_jax.evaluation.accuracy import accuracy
     from based_jax.evaluation.perplexity import perplexity
     from based_jax.loading import load_stored, load_tokenizer
     from pallas_kernels.errors import UserError
 
     mesh = common.read_mesh(values)
-    model, data = load_stored(values.checkpoint, dtype=values.dtype, mesh=mesh)
+    model, data, config = load_stored(values.checkpoint, dtype=values.dtype, mesh=mesh)
+    if config and config.task and not values.data:
+        return accuracy(model, TaskData(config), "test", mesh, values.batch_size)
     paths = values.data or data.eval
     if data.train and not paths:
         raise UserError("the run was trained with no held-out data; give --data")

@@ -24,7 +24,9 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
     from based_jax.model.weights import Blueprint
     from based_jax.pretrained.export import export
 
-    model, data = load_stored(values.checkpoint, dtype=values.dtype, mesh=common.read_mesh(values))
+    model, data, _ = load_stored(
+        values.checkpoint, dtype=values.dtype, mesh=common.read_mesh(values)
+    )
     if values.replace:
         new = {
             i: mixer for text in values.replace for i, mixer in _parse(text, model.config).items()

@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import json
-import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +12,8 @@ from absl import flags
 
 COMMANDS = {
     "train": ("train", "Train a model, or resume a run."),
-    "eval": ("evaluate", "Measure a checkpoint's perplexity."),
+    "sweep": ("sweep", "Compare configs, choosing each one's learning rate."),
+    "eval": ("evaluate", "Measure a checkpoint's perplexity, or its accuracy on its task."),
     "generate": ("generate", "Continue a prompt."),
     "prepare": ("prepare", "Tokenise a corpus into a token store."),
     "export": ("export", "Write safetensors, with some layers replaced if you like."),
@@ -63,7 +63,7 @@ def run_program(
     except flags.Error as error:
         return _fail(program, f"{str(error).rstrip('.')}; see {program} --help")
 
-    from based_jax import hosts, runtime
+    from based_jax import hosts, runtime, storage
     from pallas_kernels.errors import UserError
 
     runtime.configure()
@@ -76,7 +76,7 @@ def run_program(
         return 130
     if not hosts.is_first():
         return 0
-    print(json.dumps(_finite(result)) if values.json else _readable(result))
+    print(json.dumps(storage.finite(result)) if values.json else _readable(result))
     return int(result.get("ok") is False)
 
 
@@ -96,15 +96,6 @@ def _output_reserved() -> Iterator[None]:
 def _fail(program: str, message: str) -> int:
     print(f"{program}: {' '.join(message.split())}", file=sys.stderr)
     return MISTAKE
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _readable(result: dict[str, Any]) -> str:

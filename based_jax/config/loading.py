@@ -10,6 +10,7 @@ from typing import Any
 import pydantic
 from etils import epath
 
+from based_jax import tasks
 from based_jax.config import yaml_text
 from based_jax.config.presets import preset_paths
 from based_jax.config.schema import Config, MeshConfig
@@ -49,7 +50,8 @@ def from_fields(cls: type[T], fields: Any, where: str = "", *, may_import: bool 
     fields = {} if fields is None else fields
     if not isinstance(fields, Mapping):
         raise UserError(f"{where.rstrip('.')} must be a section of keys, not {fields!r}")
-    hints = typing.get_type_hints(cls)
+    annotated = typing.get_type_hints(cls)
+    hints = {f.name: annotated[f.name] for f in dataclasses.fields(cls)}  # type: ignore[arg-type]
     values = {}
     for key, value in fields.items():
         if key not in hints:
@@ -70,7 +72,8 @@ def from_fields(cls: type[T], fields: Any, where: str = "", *, may_import: bool 
 def to_fields(config: Any) -> Any:
     """Plain values from which `from_fields` rebuilds `config`."""
     if dataclasses.is_dataclass(config):
-        return {f.name: to_fields(getattr(config, f.name)) for f in dataclasses.fields(config)}
+        fields = {f.name: to_fields(getattr(config, f.name)) for f in dataclasses.fields(config)}
+        return {"kind": config.kind, **fields} if isinstance(config, tasks.Task) else fields
     if isinstance(config, Mapping):
         return {name: {"kind": mixer_for(m).kind, **to_fields(m)} for name, m in config.items()}
     return list(config) if isinstance(config, tuple) else config
@@ -80,6 +83,8 @@ def _value(hint: Any, value: Any, key: str, may_import: bool) -> Any:
     sections = [h for h in (hint, *typing.get_args(hint)) if dataclasses.is_dataclass(h)]
     if sections and (value is not None or hint in sections):
         return from_fields(sections[0], value, f"{key}.", may_import=may_import)  # type: ignore
+    if tasks.Task in typing.get_args(hint):
+        return None if value is None else _task(value, key)
     if typing.get_origin(hint) is Mapping:
         return _mixers(value or {}, key, may_import)
     if typing.get_origin(hint) is tuple and not isinstance(value, list | tuple):
@@ -101,6 +106,14 @@ def _scientific(value: Any) -> Any:
         return value
 
 
+def _task(section: Any, key: str) -> tasks.Task:
+    fields = dict(section) if isinstance(section, Mapping) else {"kind": section}
+    kind = fields.pop("kind", None)
+    if str(kind) not in tasks.KINDS:
+        raise UserError(f"{key}.kind must be one of {', '.join(tasks.KINDS)}, not {kind!r}")
+    return from_fields(tasks.KINDS[kind], fields, f"{key}.")
+
+
 def _mixers(sections: Any, key: str, may_import: bool) -> dict[str, Any]:
     if not isinstance(sections, Mapping):
         raise UserError(f"{key} must map each mixer's name to its settings")
@@ -118,11 +131,19 @@ def _override(fields: dict, override: str) -> None:
     path, equals, text = override.partition("=")
     if not equals:
         raise UserError(f"an override looks like train.steps=100, not {override!r}")
-    *sections, key = path.strip().split(".")
-    for section in sections:
-        # Copied, since a YAML alias may share this section with another.
-        inner = fields.get(section) or {}
-        if not isinstance(inner, dict):
-            raise UserError(f"cannot set {path}: {section} is a value, not a section")
-        fields[section] = fields = dict(inner)
-    fields[key] = None if text == "None" else yaml_text.parse_yaml(text, f"the override {path}")
+    value = None if text == "None" else yaml_text.parse_yaml(text, f"the override {path}")
+    fields.update(_with(fields, path.strip().split("."), value, path))
+
+
+def _with(section: Any, keys: list[str], value: Any, path: str) -> Any:
+    """A copy with one value changed, since a YAML alias may share a section with another."""
+    if not keys:
+        return value
+    key, *rest = keys
+    if isinstance(section, list):
+        if not key.isdecimal() or int(key) >= len(section):
+            raise UserError(f"cannot set {path}: that list's items are 0 to {len(section) - 1}")
+        return [_with(x, rest, value, path) if i == int(key) else x for i, x in enumerate(section)]
+    if not isinstance(section, dict | None):
+        raise UserError(f"cannot set {path}: it passes through a value, not a section")
+    return (section or {}) | {key: _with((section or {}).get(key), rest, value, path)}

@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+from typing import Any
 
 from based_jax import checks
 from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import Remat
+from based_jax.tasks.base import Task
 from pallas_kernels.errors import UserError
 
 
@@ -17,16 +19,18 @@ class DataConfig:
         train: what `--data` sets. If empty, the source of Python's standard library.
         weights: each `--data` source's share of the sequences. If empty, they are joined.
         eval: what `--eval_data` sets. Without `train` too, held-out files of that library.
+        test: text that only sweeps score, and that chooses nothing.
         tokenizer: `bytes`, `gpt2`, or the path of a tokenizer.json.
         text_field: the key or column that holds the text, in JSONL and Parquet.
         length: the number of tokens in a training sequence.
         isolate_documents: keeps documents packed into one sequence from seeing each other.
-        seed: fixes the order of the sequences.
+        seed: fixes the order of the sequences, or a task's examples.
     """
 
     train: tuple[str, ...] = ()
     weights: tuple[float, ...] = ()
     eval: tuple[str, ...] = ()
+    test: tuple[str, ...] = ()
     tokenizer: str = "bytes"
     text_field: str = "text"
     length: int = 2048
@@ -41,6 +45,28 @@ class DataConfig:
 
 
 @dataclasses.dataclass(frozen=True)
+class ExamplesConfig:
+    """Which variations of a task to use. Each changes some of its keys, as in `{pairs: 8}`.
+
+    Attributes:
+        train: an epoch's variations, in order. Each has `count` examples, or else one batch.
+        test: those to validate and test on, with separate draws; the same as `train` if empty.
+        test_count: the examples of each of those that gives no `count`.
+        fresh: draws new training examples for every epoch.
+    """
+
+    train: tuple[dict[str, Any], ...] = ({},)
+    test: tuple[dict[str, Any], ...] = ()
+    test_count: int = 1000
+    fresh: bool = True
+
+    def __post_init__(self) -> None:
+        checks.at_least(1, self, "test_count")
+        if not self.train:
+            raise UserError("train must list a variation; [{}] is the task as it stands")
+
+
+@dataclasses.dataclass(frozen=True)
 class OptimizerConfig:
     """AdamW with a linear warm-up and a half cosine. The defaults are the paper's.
 
@@ -49,10 +75,12 @@ class OptimizerConfig:
         warmup_steps: the length of the warm-up; 1% of `train.steps` if unset.
         initial_rate: the rate at the first step.
         final_fraction: the last rate, as a share of the peak.
+        hold_steps: changes the rate only once in this many steps, such as an epoch's.
         beta1: the decay of Adam's first moment.
         beta2: the decay of Adam's second moment.
         epsilon: added to the root of the second moment.
         weight_decay: applied to all but the embedding and biases.
+        decay_all: applies it to those too.
         clip_norm: the largest global norm of the gradient; unset for no clipping.
     """
 
@@ -60,18 +88,20 @@ class OptimizerConfig:
     warmup_steps: int | None = None
     initial_rate: float = 1e-6
     final_fraction: float = 0.1
+    hold_steps: int = 1
     beta1: float = 0.9
     beta2: float = 0.95
     epsilon: float = 1e-8
     weight_decay: float = 0.1
+    decay_all: bool = False
     clip_norm: float | None = 1.0
 
     def __post_init__(self) -> None:
         checks.at_least(0, self, "learning_rate", "warmup_steps", "initial_rate", "weight_decay")
         checks.at_least(1e-30, self, "epsilon", "clip_norm")
-        checks.fraction(self, "final_fraction", "beta1", "beta2")
-        if 1 in (self.beta1, self.beta2):
-            raise UserError("beta1 and beta2 must be below 1")
+        checks.at_least(1, self, "hold_steps")
+        checks.fraction(self, "final_fraction")
+        checks.below_one(self, "beta1", "beta2")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +119,7 @@ class TrainConfig:
         log_every: steps between rows of metrics.
         eval_every: steps between evaluations; if unset, only at the end.
         eval_tokens: evaluates on at most this many held-out tokens; all if unset.
+        stop_accuracy: ends a task's run once its validation accuracy is above this.
         checkpoint_every: steps between checkpoints. The last step is always saved.
         keep_checkpoints: how many of the newest to keep.
         max_failures: stops after this many non-finite steps in a row, which are skipped.
@@ -104,6 +135,7 @@ class TrainConfig:
     log_every: int = 10
     eval_every: int | None = None
     eval_tokens: int | None = None
+    stop_accuracy: float | None = None
     checkpoint_every: int = 1000
     keep_checkpoints: int = 3
     max_failures: int = 10
@@ -111,6 +143,7 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         checks.at_least(1, self, "steps", "batch_size", "microbatches", "max_failures")
+        checks.at_least(0, self, "stop_accuracy")
         checks.at_least(1, self, "log_every", "eval_every", "eval_tokens")
         checks.at_least(1, self, "checkpoint_every", "keep_checkpoints")
         checks.at_least(0, self, "peak_teraflops")
@@ -151,6 +184,8 @@ class Config:
         optimizer: the update rule.
         train: the loop.
         mesh: the devices.
+        task: a synthetic task to learn in place of text, named by its `kind`.
+        examples: that task's training and test sets.
     """
 
     model: ModelConfig
@@ -158,3 +193,16 @@ class Config:
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
     mesh: MeshConfig = MeshConfig()
+    task: Task | None = None
+    examples: ExamplesConfig = ExamplesConfig()
+
+    def __post_init__(self) -> None:
+        if self.task is not None and (self.data.train or self.data.eval or self.data.test):
+            raise UserError("a task draws its own examples; drop the data, or set task=null")
+        if self.task is None and (self.examples != ExamplesConfig() or self.train.stop_accuracy):
+            raise UserError("examples and train.stop_accuracy need a task; add one, or drop them")
+
+    @property
+    def length(self) -> int:
+        """The tokens in a sequence of the text, or of the task as it stands."""
+        return self.data.length if self.task is None else self.task.length

@@ -1,6 +1,6 @@
 """Batches of sequences. Their order depends on the data's config and the batch size alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import grain
@@ -14,11 +14,15 @@ from pallas_kernels.errors import UserError
 
 
 class Batch(NamedTuple):
-    """Arrays of [batch, time]. `labels[b, t]` is the token to predict after `tokens[b, t]`."""
+    """Arrays of [batch, time]. `labels[b, t]` is the token to predict after `tokens[b, t]`.
+
+    With `positions`, it and `labels` are [batch, count], and say where and what to predict.
+    """
 
     tokens: Any
     labels: Any
     segment_ids: Any = None
+    positions: Any = None
 
 
 class Sequences:
@@ -64,13 +68,11 @@ def training_rows(source: TokenSource, config: DataConfig, vocab_size: int) -> g
     return grain.MapDataset.source(sequences).seed(config.seed).shuffle().repeat()
 
 
-def training_batches(
-    stream: grain.MapDataset, steps: range, batch_size: int, rows: Sequence[int]
-) -> Iterator[Batch]:
-    """For each step, the given rows of its batch, read ahead in threads."""
-    batches = grain.MapDataset.range(steps.start, steps.stop).map(
-        lambda step: stack([stream[step * batch_size + row] for row in rows])
-    )
+def read_ahead(batch_at: Callable[[int], Batch], steps: range) -> Iterator[Batch]:
+    """Each step's batch, made in threads."""
+    if not steps:
+        return iter(())
+    batches = grain.MapDataset.range(steps.start, steps.stop).map(batch_at)
     return iter(batches.to_iter_dataset(grain.ReadOptions(num_threads=4, prefetch_buffer_size=8)))
 
 

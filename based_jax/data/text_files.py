@@ -26,7 +26,7 @@ _MARKS = {
 Progress = Callable[[int], Any]
 
 
-def text_blocks(path: epath.Path, progress: Progress) -> Iterator[str]:
+def text_blocks(path: epath.Path, progress: Progress = int) -> Iterator[str]:
     """The file's text, a block at a time, with its whitespace untouched."""
     decoder, line = None, 1
     with contextlib.closing(_byte_blocks(path, progress)) as blocks:
@@ -51,7 +51,7 @@ def text_blocks(path: epath.Path, progress: Progress) -> Iterator[str]:
             yield text
 
 
-def numbered_lines(path: epath.Path, progress: Progress) -> Iterator[tuple[int, str]]:
+def numbered_lines(path: epath.Path, progress: Progress = int) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, numbered from 1."""
     number, unfinished, size = 1, [], 0
     for block in text_blocks(path, progress):

@@ -109,6 +109,14 @@ def compile_definition(definition: str) -> tuple[Any, dict[str, bool]]:
     return tokenizer, plain
 
 
+def numerals(count: int) -> Tokenizer:
+    """Reads the word `17` as id 17, for ids below `count`. Any other word is id `count`."""
+    vocabulary = {str(word): word for word in range(count)} | {"<eos>": count}
+    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<eos>"}
+    definition = {"pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model, "version": "1.0"}
+    return LibraryTokenizer(json.dumps(definition), "numerals")
+
+
 BUILTIN = {"bytes": ByteTokenizer}
 
 

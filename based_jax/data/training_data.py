@@ -1,15 +1,18 @@
-"""A run's text: its tokenizer, its endless stream of rows, and its held-out part."""
+"""What a run learns from: its tokenizer, a batch for any step, and its held-out parts."""
+
+from collections.abc import Sequence
 
 import grain
 
 from based_jax.config.schema import Config
 from based_jax.data import tokenizers
-from based_jax.data.batches import HeldOut, Sequences, training_rows
+from based_jax.data.batches import Batch, HeldOut, Sequences, stack, training_rows
 from based_jax.data.sources import open_source
+from based_jax.data.task_data import TaskData
 from pallas_kernels.errors import UserError
 
 
-class TrainingData:
+class TextData:
     """Opens and checks everything, so that a mistake shows before a run's folder is touched."""
 
     def __init__(self, config: Config) -> None:
@@ -36,8 +39,23 @@ class TrainingData:
             "data": ",".join(source.fingerprint() for source in sources),
         }
 
-        self.held_out = None
-        if data.eval or not data.train:
-            source = open_source(data.eval, tokenizer, text_field=data.text_field, held_out=True)
-            sequences = Sequences(source, data, vocab_size)
-            self.held_out = HeldOut(sequences, tokenizer.eos_id, config.train.eval_tokens)
+        self.shapes = [(data.length, data.length)]
+        """For each step of an epoch, the tokens and the labels in a row."""
+        self._batch_size, self.held_out = config.train.batch_size, {}
+        for split, paths in ("validation", data.eval), ("test", data.test):
+            if paths or (split == "validation" and not data.train):
+                source = open_source(paths, tokenizer, text_field=data.text_field, held_out=True)
+                sequences = Sequences(source, data, vocab_size)
+                self.held_out[split] = HeldOut(
+                    sequences, tokenizer.eos_id, config.train.eval_tokens
+                )
+
+    def batch(self, step: int, rows: Sequence[int]) -> Batch:
+        return stack([self.stream[step * self._batch_size + row] for row in rows])
+
+
+TrainingData = TextData | TaskData
+
+
+def open_data(config: Config) -> TrainingData:
+    return TextData(config) if config.task is None else TaskData(config)

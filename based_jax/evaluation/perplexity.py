@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 from based_jax.data.batches import Batch, HeldOut, stack
-from based_jax.mesh import BatchLayout, batch_shards
+from based_jax.mesh import BatchLayout
 from based_jax.model.language_model import LanguageModel
 from based_jax.model.loss import token_losses
 
@@ -16,12 +16,10 @@ def perplexity(
     model: LanguageModel, held_out: HeldOut, mesh: Mesh, batch_size: int, *, progress: bool = False
 ) -> dict[str, float]:
     """The mean loss in nats over every token, its exponential, and the number of tokens."""
-    shards = batch_shards(mesh)
-    batch_size = -(-min(batch_size, len(held_out)) // shards) * shards
-    layout = BatchLayout(mesh, batch_size, len(held_out[0].tokens))
+    layout = BatchLayout.holding(min(batch_size, len(held_out)), mesh)
     total = 0.0
     with jax.set_mesh(mesh):
-        for start in tqdm(range(0, len(held_out), batch_size), "eval", disable=not progress):
+        for start in tqdm(range(0, len(held_out), layout.batch_size), "eval", disable=not progress):
             batch = stack([held_out[start + row] for row in layout.rows])
             total += float(_summed_loss(model, layout.place(batch)))
     loss = total / held_out.tokens

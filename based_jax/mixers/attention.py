@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from based_jax import checks
 from based_jax.layers import INIT_STD, Dense, merge_heads, split_heads
 from based_jax.mixers.base import Mixer
+from based_jax.mixers.parts.dropped_weights import attend_with_dropout
 from based_jax.sharding import per_shard
 from pallas_kernels import init_window_state, segments, window_attention
 from pallas_kernels.errors import UserError
@@ -30,6 +31,7 @@ class AttentionConfig:
         rotary_fraction: the share of each head that rotary positions turn; 0 for none.
         rotary_base: the base of the rotary frequencies.
         bias: gives the four projections biases.
+        dropout: the rate on the attention weights, in training, which is then quadratic in memory.
         implementation: the kernel's back end.
         interpret: runs a named fused kernel on the CPU.
     """
@@ -39,12 +41,14 @@ class AttentionConfig:
     rotary_fraction: float = 1.0
     rotary_base: float = 10_000.0
     bias: bool = False
+    dropout: float = 0.0
     implementation: Literal["auto", "reference", "xla", "tpu", "cudnn", "triton"] = "auto"
     interpret: bool = False
 
     def __post_init__(self) -> None:
         checks.at_least(1, self, "heads", "kv_heads", "rotary_base")
         checks.fraction(self, "rotary_fraction")
+        checks.below_one(self, "dropout")
         if self.heads % (self.kv_heads or 1):
             raise UserError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
 
@@ -76,7 +80,7 @@ class Attention(Mixer, kind="attention", config=AttentionConfig):
         output_std: float = INIT_STD,
         rngs: nnx.Rngs,
     ) -> None:
-        self.config = config
+        self.config, self.takes_key = config, config.dropout > 0
         self.window = config.window if isinstance(config, WindowConfig) else None
         self.kv_heads = config.kv_heads or config.heads
         self.head_dim = checks.head_width(width, config.heads)
@@ -108,9 +112,14 @@ class Attention(Mixer, kind="attention", config=AttentionConfig):
         state: WindowState | None = None,
         *,
         segment_ids: jax.Array | None = None,
+        key: jax.Array | None = None,
     ) -> tuple[jax.Array, WindowState | None]:
         q = split_heads(self.query(x), self.config.heads)
         k, v = (split_heads(p(x), self.kv_heads) for p in (self.key, self.value))
+        if key is not None and state is None:
+            q, k = self._rotated(q, k, None, segment_ids)
+            y = attend_with_dropout(q, k, v, segment_ids, self.window, self.config.dropout, key)
+            return self.out(merge_heads(y)), None
         before = self._state_before if self.sequence_parallel else None
         y, state = per_shard(self._attend, (q, k, v), state, segment_ids, state_before=before)
         return self.out(merge_heads(y)), state
@@ -118,6 +127,12 @@ class Attention(Mixer, kind="attention", config=AttentionConfig):
     def _attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, state: Any, segment_ids: jax.Array | None
     ) -> tuple[jax.Array, Any]:
+        q, k = self._rotated(q, k, state, segment_ids)
+        return self.attend_rotated(q, k, v, state, segment_ids)
+
+    def _rotated(
+        self, q: jax.Array, k: jax.Array, state: Any, segment_ids: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
         if segment_ids is not None:
             segments.check_segment_ids(segment_ids, q.shape[:2])
         if self.rotary_dim:
@@ -126,7 +141,7 @@ class Attention(Mixer, kind="attention", config=AttentionConfig):
             )
             position, *_ = segments.positions_in_place(segment_ids, q.shape[1], *carried)
             q, k = (rotate(a, position, self.rotary_dim, self.config.rotary_base) for a in (q, k))
-        return self.attend_rotated(q, k, v, state, segment_ids)
+        return q, k
 
     def attend_rotated(
         self, q: jax.Array, k: jax.Array, v: jax.Array, state: Any, segment_ids: jax.Array | None

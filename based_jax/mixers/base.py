@@ -26,6 +26,8 @@ class Mixer(nnx.Module):
     config_class: ClassVar[type]
     sequence_parallel: ClassVar[bool] = False
     """Whether, with time split between devices, only a bounded summary passes between them."""
+    takes_key: bool = False
+    """Whether, in training, it is called with a random `key=` for dropout of its own."""
 
     def __init_subclass__(cls, config: type | None = None, kind: str = "", **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -96,7 +96,7 @@ class H3(RecurrentMixer, kind="h3", config=H3Config):
         q, pairs, _ = self._inputs(x, self.empty_memory(len(x), None).history, None)
         weight, power = self._modes()
         response = (weight * power(jnp.arange(x.shape[1]))).sum(axis=-1).real
-        return self._output(q, pairs, convolve_long(pairs, response[..., None]))
+        return self._output(q, pairs, convolve_long(pairs, response))
 
     def _inputs(self, x: jax.Array, history: jax.Array, documents: jax.Array | None) -> tuple:
         k, history = convolve_documents(self.key(x), self._shift(), history, documents)

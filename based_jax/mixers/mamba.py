@@ -25,12 +25,15 @@ class MambaConfig:
         expansion: the number of channels, as a multiple of the width.
         taps: the span of the convolution.
         step_rank: the rank of the step's projection; a sixteenth of the width if unset.
+        plain_init: draws its matrices as the other mixers do and zeroes the step's bias, as the
+            paper's synthetic experiments did, in place of Mamba's own initialisation.
     """
 
     state_dim: int = 16
     expansion: int = 2
     taps: int = 4
     step_rank: int | None = None
+    plain_init: bool = False
 
     def __post_init__(self) -> None:
         checks.at_least(1, self, "state_dim", "expansion", "taps", "step_rank")
@@ -58,17 +61,20 @@ class Mamba(RecurrentMixer, kind="mamba", config=MambaConfig):
     ) -> None:
         channels, size = config.expansion * width, config.state_dim
         self.rank = config.step_rank or -(-width // 16)
-        dense = functools.partial(Dense, fan_in_scale=1.0, dtype=dtype, rngs=rngs)
+        scale = None if config.plain_init else 1.0
+        dense = functools.partial(Dense, fan_in_scale=scale, dtype=dtype, rngs=rngs)
         self.value = dense(width, channels, ("embed", "hidden"))
         self.gate = dense(width, channels, ("embed", "hidden"))
         self.conv = ShortConv(channels, config.taps, bias=True, dtype=dtype, rngs=rngs)
         self.select = dense(channels, self.rank + 2 * size, ("hidden", None))
         self.step = dense(self.rank, channels, (None, "hidden"))
-        self.step_bias = step_bias(rngs, channels)
+        zeros = parameter(jnp.zeros(channels), decayed=False)
+        self.step_bias = zeros if config.plain_init else step_bias(rngs, channels)
         rates = jnp.arange(1, size + 1, dtype=jnp.float32)[:, None].repeat(channels, axis=1)
         self.log_rate = parameter(jnp.log(rates), (None, "hidden"), decayed=False)
         self.skip = parameter(jnp.ones(channels), decayed=False)
-        self.out = dense(channels, width, ("hidden", "embed"), fan_in_scale=output_std / INIT_STD)
+        scale = scale and output_std / INIT_STD
+        self.out = dense(channels, width, ("hidden", "embed"), std=output_std, fan_in_scale=scale)
 
     def empty_memory(self, batch_size: int, max_length: int | None) -> Memory:
         states = jnp.zeros((batch_size, *self.log_rate.shape), jnp.float32)

@@ -33,6 +33,8 @@ class SparseConfig(AttentionConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.at_least(1, self, "block", "selected")
+        if self.dropout:
+            raise UserError("sparse attention has no dropout on its weights; set it to 0")
         if self.implementation not in ("auto", "reference", "xla"):
             raise UserError(f"sparse attention has no {self.implementation} kernel; use auto")
 

@@ -17,7 +17,7 @@ class Block(nnx.Module):
         width, dtype, norm = config.width, config.dtype, NORMS[config.norm]
         # Keeps the stream's variance independent of the number of branches that add to it.
         branches = len(config.layer_names) * (1 if config.mlp == "none" else 2)
-        std, hidden = INIT_STD * branches**-0.5, config.mlp_width or 2 * width
+        std, hidden = config.output_std or INIT_STD * branches**-0.5, config.mlp_width or 2 * width
         self.dropout = config.dropout
         self.mixer_norm = norm(width, config.norm_epsilon)
         self.mixer = mixer_for(mixer)(width, mixer, output_std=std, dtype=dtype, rngs=rngs)
@@ -31,7 +31,10 @@ class Block(nnx.Module):
     def __call__(
         self, h: jax.Array, state: Any, segment_ids: jax.Array | None, key: jax.Array | None = None
     ) -> tuple[jax.Array, Any]:
-        mixed, state = self.mixer(self.mixer_norm(h), state=state, segment_ids=segment_ids)
+        own = (
+            {"key": jax.random.fold_in(key, 2)} if self.mixer.takes_key and key is not None else {}
+        )
+        mixed, state = self.mixer(self.mixer_norm(h), state=state, segment_ids=segment_ids, **own)
         h += dropout(mixed, self.dropout, key, 0)
         if self.mlp_norm is not None:
             x = self.mlp_norm(h)

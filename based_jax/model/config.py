@@ -26,11 +26,14 @@ class ModelConfig:
             as the paper's synthetic experiments do.
         mlp_width: the SwiGLU's hidden width; twice `width` if unset.
         norm: `rms` or `layer`.
+        final_norm: the kind of the last norm, if it differs.
         norm_epsilon: the ε under the norm's root.
         tied_head: uses the embedding as the head.
         learned_positions: adds an embedding for each of this many positions in a document.
         dropout: the rate on each mixer's and MLP's output, in training.
         embedding_dropout: the rate on the embeddings, in training.
+        output_std: the deviation at which each branch's last matrix starts; if unset, 0.02 over
+            the root of the number of branches.
         dtype: the type to compute in. Weights and the residual stream are float32.
     """
 
@@ -42,19 +45,23 @@ class ModelConfig:
     mlp: Literal["swiglu", "none", "identity"] = "swiglu"
     mlp_width: int | None = None
     norm: Literal["rms", "layer"] = "rms"
+    final_norm: Literal["rms", "layer"] | None = None
     norm_epsilon: float = 1e-5
     tied_head: bool = True
     learned_positions: int | None = None
     dropout: float = 0.0
     embedding_dropout: float = 0.0
+    output_std: float | None = None
     dtype: Literal["float32", "bfloat16"] = "float32"
 
     def __post_init__(self) -> None:
         checks.at_least(1, self, "vocab_size", "width", "depth", "mlp_width", "learned_positions")
         checks.literals(self)
-        if not (0 <= self.dropout < 1 and 0 <= self.embedding_dropout < 1):
-            raise UserError("dropout and embedding_dropout must be at least 0 and below 1")
+        checks.below_one(self, "dropout", "embedding_dropout")
         checks.at_least(0, self, "norm_epsilon")
+        checks.at_least(1e-30, self, "output_std")
+        if self.final_norm not in (None, "rms", "layer"):
+            raise UserError(f"final_norm must be rms or layer, not {self.final_norm!r}")
         if isinstance(self.layers, str) or not len(self.layers) >= 1:
             raise UserError("layers must list at least one mixer, such as [conv, taylor, window]")
         if (self.depth or len(self.layers)) > MAX_DEPTH:

@@ -40,7 +40,7 @@ class LanguageModel(nnx.Module):
         self.blocks = nnx.List(
             [Block(config, config.mixers[name], rngs=rngs) for name in config.layer_names]
         )
-        self.final_norm = NORMS[config.norm](config.width, config.norm_epsilon)
+        self.final_norm = NORMS[config.final_norm or config.norm](config.width, config.norm_epsilon)
         self.head = (
             None if config.tied_head else parameter(normal(rngs, table.shape), ("vocab", "embed"))
         )

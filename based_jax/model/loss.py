@@ -5,12 +5,17 @@ import jax.numpy as jnp
 
 from based_jax.model.language_model import LanguageModel
 from based_jax.sharding import constrain, shard_count
-
-IGNORED = -100
-"""The label of a position that is not scored."""
+from based_jax.tasks.base import IGNORED
 
 # Per device: 256 MB of float32.
 MAX_LOGITS = 1 << 26
+
+
+def at_positions(features: jax.Array, positions: jax.Array | None) -> jax.Array:
+    """The features at `positions` [batch, count], so that the head reads no others; or all."""
+    if positions is None:
+        return features
+    return jnp.take_along_axis(features, positions[..., None], axis=1, mode="promise_in_bounds")
 
 
 def token_losses(model: LanguageModel, features: jax.Array, labels: jax.Array) -> jax.Array:

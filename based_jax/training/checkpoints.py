@@ -18,6 +18,14 @@ Arrays = dict[str, dict[str, Any]]
 """Named items, each a flat dict of arrays, so that the weights can be read alone."""
 
 
+class Diverged(UserError):
+    """Training met numbers that are not finite, and cannot go on."""
+
+    def __init__(self, step: int, message: str) -> None:
+        super().__init__(message)
+        self.step = step
+
+
 class Restored(NamedTuple):
     step: int
     arrays: Arrays
@@ -35,9 +43,10 @@ class Saver:
     def save(self, step: int, arrays: Arrays, notes: dict[str, Any]) -> None:
         sums, finite = jax.device_get(_inspect(arrays))
         if not finite:
-            raise UserError(
+            raise Diverged(
+                step,
                 f"the weights or moments are not finite at step {step}, and were not saved; "
-                "start a run with a lower optimizer.learning_rate"
+                "start a run with a lower optimizer.learning_rate",
             )
         notes = {**notes, "checksums": jax.tree.map(int, sums)}
         items = {name: ocp.args.StandardSave(item) for name, item in arrays.items()}

@@ -3,23 +3,30 @@
 import contextlib
 import os
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from tqdm import tqdm
 
 from based_jax import hosts
-from based_jax.config.schema import Config
-from based_jax.data.batches import training_batches
-from based_jax.data.training_data import TrainingData
-from based_jax.evaluation.perplexity import perplexity
+from based_jax.config.schema import Config, TrainConfig
+from based_jax.data.batches import read_ahead
+from based_jax.data.training_data import TrainingData, open_data
+from based_jax.evaluation.held_out import held_out_scores
 from based_jax.locking import sole_writer
 from based_jax.mesh import BatchLayout, make_mesh
+from based_jax.model.language_model import LanguageModel
 from based_jax.training import checkpoints, resume
 from based_jax.training.metrics import MetricsLog, Profile, Speedometer
 from based_jax.training.run_folder import RunFolder
-from based_jax.training.step import Trainer
-from pallas_kernels.errors import UserError
+from based_jax.training.step import Trainer, TrainState
+
+
+class Outcome(NamedTuple):
+    """The weights where a sitting ended, and its last row of metrics with the run's paths."""
+
+    model: LanguageModel
+    report: dict[str, Any]
 
 
 def train(
@@ -30,7 +37,14 @@ def train(
     Returns the last row of metrics, whether the run finished, and the paths of it and its plot.
     """
     trainer = Trainer(config, make_mesh(config.mesh))
-    data, run = TrainingData(config), RunFolder(workdir)
+    return sitting(trainer, open_data(config), RunFolder(workdir), profile_step).report
+
+
+def sitting(
+    trainer: Trainer, data: TrainingData, run: RunFolder, profile_step: int | None = None
+) -> Outcome:
+    """One stretch of a run, which ends when the run does or at a preemption."""
+    config = trainer.config
     with contextlib.ExitStack() as stack:
 
         def claim() -> None:
@@ -45,10 +59,23 @@ def train(
         saver = checkpoints.Saver(run.checkpoints, config.train.keep_checkpoints)
         stack.callback(saver.close)
         profile = stack.enter_context(contextlib.closing(Profile(run.path, profile_step)))
-        step = _advance(trainer, data, start, log, saver, profile)
+        step, state = start.step, start.state
+        if not hosts.on_any(good_enough(log.last, config.train)):
+            step, state = _advance(trainer, data, start, log, saver, profile)
         log.plot()
+    finished = hosts.on_any(step == config.train.steps or good_enough(log.last, config.train))
     paths = {"workdir": str(run.path), "plot": str(log.plot_path)}
-    return {**log.rows[-1], "step": step, "finished": step == config.train.steps, **paths}
+    report = {**log.last, "step": step, "finished": finished, **paths}
+    return Outcome(trainer.blueprint.build(state.weights), report)
+
+
+def evaluation_due(step: int, settings: TrainConfig) -> bool:
+    return step == settings.steps or step % (settings.eval_every or settings.steps) == 0
+
+
+def good_enough(row: dict[str, Any], settings: TrainConfig) -> bool:
+    target = settings.stop_accuracy
+    return target is not None and row.get("eval_accuracy", 0) > target
 
 
 def _advance(
@@ -58,14 +85,13 @@ def _advance(
     log: MetricsLog,
     saver: checkpoints.Saver,
     profile: Profile,
-) -> int:
-    """Steps until the end or a preemption, and returns the step reached."""
+) -> tuple[int, TrainState]:
+    """Steps until the end or a preemption."""
     settings, mesh = trainer.config.train, trainer.mesh
     step, state, schedule = start
-    layout = BatchLayout(mesh, settings.batch_size, trainer.config.data.length)
-    steps = range(step, settings.steps)
-    batches = training_batches(data.stream, steps, settings.batch_size, layout.rows)
-    speedometer, unread = Speedometer(trainer, step), None
+    layout = BatchLayout(mesh, settings.batch_size)
+    batches = read_ahead(lambda step: data.batch(step, layout.rows), range(step, settings.steps))
+    speedometer, unread = Speedometer(trainer, data, step), None
     bar = tqdm(total=settings.steps, initial=step, mininterval=1, disable=not hosts.is_first())
     with bar, hosts.Preemption() as preemption:
         for step, batch in enumerate(batches, start.step + 1):
@@ -79,15 +105,15 @@ def _advance(
             unread = step, results
 
             last, preempted = step == settings.steps, preemption.reached(step)
-            evaluate = last or step % (settings.eval_every or settings.steps) == 0
+            evaluate = evaluation_due(step, settings)
             if evaluate or step % settings.log_every == 0 or step == 1:
                 row = {"step": step, **{key: value.item() for key, value in results.items()}}
                 row |= {"learning_rate": rate, **speedometer.read(step)}
-                if evaluate and data.held_out:
+                if evaluate:
                     model = trainer.blueprint.build(state.weights)
-                    rows = settings.batch_size // settings.microbatches
-                    scores = perplexity(model, data.held_out, mesh, rows)
-                    row |= {f"eval_{key}": value for key, value in scores.items()}
+                    scores = held_out_scores(model, data, "validation", mesh, settings)
+                    row |= {f"eval_{key}": x for key, x in scores.items() if key != "sets"}
+                    last |= good_enough(row, settings)
                 saver.check()
                 log.write(row)
                 status = f"loss {row['loss']:.3f}, {row['tokens_per_second']:,.0f} tokens/s"
@@ -102,18 +128,19 @@ def _advance(
                 saver.save(step, *resume.stored_form(state, schedule))
             elif last:
                 _check_failures(step, results, limit=1)
-            if preempted:
+            if last or preempted:
                 break
-    return step
+    return step, state
 
 
 def _check_failures(step: int, results: dict[str, jax.Array], limit: int) -> None:
     failures = int(results["failures"])
     if failures >= limit:
-        raise UserError(
+        raise checkpoints.Diverged(
+            step,
             f"the loss or gradient was not finite for {failures} step(s) up to step {step}, and "
             "the weights were kept from it; start a run with a lower optimizer.learning_rate, "
-            "from this one's last checkpoint with train.init_from"
+            "from this one's last checkpoint with train.init_from",
         )
     if failures and hosts.is_first():
         print(f"\nWARNING: step {step} was not finite, and was skipped.", file=sys.stderr)

@@ -1,13 +1,13 @@
 """A run's metrics: metrics.jsonl, TensorBoard events, the loss plot and a profile."""
 
 import json
-import math
 import os
 import tempfile
 import time
 from typing import Any
 
 import jax
+import numpy as np
 from etils import epath
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
@@ -15,7 +15,9 @@ from tensorboardX.summary import scalar
 
 from based_jax import hosts, plotting, storage
 from based_jax.chips import data_sheet
+from based_jax.data.training_data import TrainingData
 from based_jax.model.flops import training_flops
+from based_jax.model.weights import Blueprint
 from based_jax.training.step import Trainer
 from pallas_kernels.errors import UserError
 
@@ -32,7 +34,7 @@ class MetricsLog:
     def __init__(self, folder: epath.Path, step: int) -> None:
         self.path, self.plot_path = folder / "metrics.jsonl", folder / "loss.png"
         self._remote, self._board = storage.is_remote(folder), folder / "tensorboard"
-        self.rows: list[Row] = [{"step": step}]
+        self.rows: list[Row] = []
         self._events: EventsWriter | None = None
         if not hosts.is_first():
             return
@@ -45,9 +47,12 @@ class MetricsLog:
         # Tells TensorBoard to drop the later steps too.
         self._event(step + 1, session_log=SessionLog(status=SessionLog.START))
 
+    @property
+    def last(self) -> Row:
+        return self.rows[-1] if self.rows else {}
+
     def write(self, row: Row) -> None:
-        """Adds a row. JSON has no NaN, so a value that is not finite becomes null."""
-        row = {key: value if math.isfinite(value) else None for key, value in row.items()}
+        row = storage.finite(row)
         self.rows.append(row)
         if self._events is None:
             return
@@ -102,13 +107,26 @@ def read_rows(path: epath.Path) -> list[Row]:
         raise UserError(f"{path} has a damaged row ({error}); mend or delete it") from None
 
 
+class Work:
+    """The tokens and model FLOPs of a run's first steps."""
+
+    def __init__(self, blueprint: Blueprint, data: TrainingData, batch_size: int) -> None:
+        row = {
+            (n, labels): (n, n * training_flops(blueprint, n, head=labels / n))
+            for n, labels in set(data.shapes)
+        }
+        self._sums = batch_size * np.cumsum([(0, 0), *map(row.get, data.shapes)], axis=0)
+
+    def through(self, step: int) -> np.ndarray:
+        epochs, rest = divmod(step, len(self._sums) - 1)
+        return epochs * self._sums[-1] + self._sums[rest]
+
+
 class Speedometer:
     """Tokens and model FLOPs a second, and their share of the data sheet's peak where known."""
 
-    def __init__(self, trainer: Trainer, step: int) -> None:
-        length = trainer.config.data.length
-        self._tokens = trainer.config.train.batch_size * length
-        self._flops = training_flops(trainer.blueprint, length)
+    def __init__(self, trainer: Trainer, data: TrainingData, step: int) -> None:
+        self._work = Work(trainer.blueprint, data, trainer.config.train.batch_size)
         sheet = data_sheet(trainer.mesh.devices.flat[0].device_kind)
         peak = trainer.config.train.peak_teraflops or (sheet and sheet.bfloat16_teraflops)
         self._peak = peak and 1e12 * peak * trainer.mesh.size
@@ -118,10 +136,10 @@ class Speedometer:
         self._step, self._time = step, time.perf_counter()
 
     def read(self, step: int) -> Row:
-        speed = (step - self._step) * self._tokens / (time.perf_counter() - self._time)
-        row = {"tokens": step * self._tokens, "tokens_per_second": speed}
-        row["model_flops_per_second"] = speed * self._flops
-        return row | ({"mfu": speed * self._flops / self._peak} if self._peak else {})
+        total = self._work.through(step)
+        speed, flops = (total - self._work.through(self._step)) / (time.perf_counter() - self._time)
+        row = {"tokens": int(total[0]), "tokens_per_second": speed, "model_flops_per_second": flops}
+        return row | ({"mfu": flops / self._peak} if self._peak else {})
 
 
 class Profile:

@@ -23,8 +23,9 @@ _COLLECTIVE = re.compile(
 
 def lower_step(trainer: Trainer) -> jax.stages.Lowered:
     config, mesh = trainer.config, trainer.mesh
-    layout = BatchLayout(mesh, config.train.batch_size, config.data.length)
-    ids = jax.ShapeDtypeStruct(layout.shape, jnp.int32, sharding=layout.sharding)
+    layout, length = BatchLayout(mesh, config.train.batch_size), config.length
+    shape = layout.batch_size, length
+    ids = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=layout.sharding(length))
     batch = Batch(ids, ids, ids if config.data.isolate_documents else None)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         return trainer.step.lower(trainer.abstract_state(), batch, 0.0)
@@ -37,13 +38,13 @@ def rehearse(config: Config, target: str) -> dict[str, Any]:
     with record_choices() as backends:
         lowered = lower_step(trainer)
     sheet = data_sheet(devices[0].device_kind)
-    tokens = config.train.batch_size * config.data.length
+    tokens = config.train.batch_size * config.length
     report = {
         "target": target,
         "chips": len(devices),
         "mesh": [f"{axis}={size}" for axis, size in trainer.mesh.shape.items()],
         "kernels": sorted(backends),
-        "model_flops_per_step": tokens * training_flops(trainer.blueprint, config.data.length),
+        "model_flops_per_step": tokens * training_flops(trainer.blueprint, config.length),
         "capacity_bytes_per_chip": sheet and sheet.memory_bytes,
     }
     try:

@@ -51,5 +51,5 @@ def starting_point(trainer: Trainer, run: RunFolder) -> Position:
     if hosts.is_first():
         print(f"Resuming from step {step}.", file=sys.stderr)
     adam = optax.ScaleByAdamState(arrays["counters"]["adam"], arrays["mean"], arrays["variance"])
-    state = TrainState(arrays["weights"], adam, arrays["counters"]["failures"])
+    state = TrainState(arrays["weights"], adam, arrays["counters"]["failures"], trainer.seed)
     return Position(step, state, Schedule(**notes["schedule"]).ending_at(settings.steps, step))

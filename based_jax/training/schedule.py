@@ -9,7 +9,8 @@ from based_jax.config.schema import OptimizerConfig
 class Schedule(NamedTuple):
     """A line from `initial` to `peak` over `warmup` steps, then a half cosine.
 
-    The cosine runs from `start_rate` at step `start` to `final` at step `end`.
+    The cosine runs from `start_rate` at step `start` to `final` at step `end`. The rate changes
+    once in `hold` steps.
     """
 
     initial: float
@@ -19,19 +20,22 @@ class Schedule(NamedTuple):
     start: int
     start_rate: float
     end: int
+    hold: int
 
     @classmethod
     def of(cls, config: OptimizerConfig, steps: int) -> "Schedule":
         warmup = steps // 100 if config.warmup_steps is None else config.warmup_steps
         peak = config.learning_rate
         initial = min(config.initial_rate, peak)
-        return cls(initial, peak, config.final_fraction * peak, warmup, warmup, peak, steps)
+        final = config.final_fraction * peak
+        return cls(initial, peak, final, warmup, warmup, peak, steps, config.hold_steps)
 
     def rate(self, step: int) -> float:
         """The rate of the update that follows `step` earlier ones."""
+        step -= step % self.hold
         if step < self.warmup:
             return self.initial + (self.peak - self.initial) * step / self.warmup
-        done = min(1.0, (step - self.start) / max(1, self.end - self.start))
+        done = min(1.0, max(0, step - self.start) / max(1, self.end - self.start))
         return self.final + (self.start_rate - self.final) * (1 + math.cos(math.pi * done)) / 2
 
     def ending_at(self, end: int, step: int) -> "Schedule":

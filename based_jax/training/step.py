@@ -1,27 +1,31 @@
 """One update of the weights."""
 
+import copy
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from based_jax.config.schema import Config
 from based_jax.data.batches import Batch
-from based_jax.mesh import batch_shards
+from based_jax.mesh import batch_shards, make_mesh
 from based_jax.mixers.base import mixer_for
-from based_jax.model.loss import IGNORED, token_losses
+from based_jax.model.loss import IGNORED, at_positions, token_losses
 from based_jax.model.weights import Blueprint, Weights
 from pallas_kernels.errors import UserError
 
 
 class TrainState(NamedTuple):
-    """The weights, Adam's moments, and the number of non-finite steps since the last good one."""
+    """The weights, Adam's moments, the non-finite steps since a good one, and dropout's seed."""
 
     weights: Weights
     adam: optax.ScaleByAdamState
     failures: Any
+    seed: Any
 
 
 class Trainer:
@@ -35,25 +39,37 @@ class Trainer:
         self._adam = optax.scale_by_adam(optimizer.beta1, optimizer.beta2, optimizer.epsilon)
         weights: Any = self.blueprint.shardings(mesh)
         whole: Any = NamedSharding(mesh, PartitionSpec())
-        self.shardings = TrainState(weights, optax.ScaleByAdamState(whole, weights, weights), whole)
-        self.step = jax.jit(self._step, out_shardings=(self.shardings, whole), donate_argnums=0)
+        moments = optax.ScaleByAdamState(whole, weights, weights)
+        self.shardings = TrainState(weights, moments, whole, whole)
+        self.step = jax.jit(self.update, out_shardings=(self.shardings, whole), donate_argnums=0)
+        self._draw = jax.jit(self.blueprint.initial_weights, out_shardings=weights)
+        self._begin = jax.jit(self._start, out_shardings=self.shardings, donate_argnums=0)
+
+    def serving(self, config: Config) -> "Trainer":
+        """A trainer for `config`, which keeps these compilations if only seeds and rate differ."""
+        if with_trial(config, 0, 0) != with_trial(self.config, 0, 0):
+            return Trainer(config, make_mesh(config.mesh))
+        twin = copy.copy(self)
+        twin.config = config
+        return twin
+
+    @property
+    def seed(self) -> np.uint32:
+        return np.uint32(self.config.train.seed)
 
     def initial_state(self, weights: Weights | None = None) -> TrainState:
         """Drawn straight into its shards, unless `weights` are given."""
-        if weights is None:
-            draw = jax.jit(self.blueprint.initial_weights, out_shardings=self.shardings.weights)
-            weights = draw(jax.random.key(self.config.train.seed))
-        return jax.jit(self._start, out_shardings=self.shardings, donate_argnums=0)(weights)
+        return self._begin(weights or self._draw(jax.random.key(self.config.train.seed)), self.seed)
 
     def abstract_state(self) -> TrainState:
         return jax.tree.map(
             lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-            jax.eval_shape(self._start, self.blueprint.shapes),
+            jax.eval_shape(self._start, self.blueprint.shapes, self.seed),
             self.shardings,
         )
 
     def loss_and_gradient(
-        self, weights: Weights, batch: Batch, step: Any = 0
+        self, weights: Weights, batch: Batch, step: Any = 0, seed: Any = 0
     ) -> tuple[jax.Array, Weights]:
         """The mean loss over the batch's labels, accumulated over its microbatches."""
         settings, count = self.config.train, self.config.train.microbatches
@@ -62,10 +78,11 @@ class Trainer:
         @jax.value_and_grad
         def share(weights: Weights, part: Batch, index: Any) -> jax.Array:
             model = self.blueprint.build(weights)
-            key = jax.random.fold_in(jax.random.key(settings.seed), step * count + index)
+            key = jax.random.fold_in(jax.random.key(seed), step * count + index)
             features, _ = model.hidden(
                 part.tokens, segment_ids=part.segment_ids, remat=settings.remat, dropout_key=key
             )
+            features = at_positions(features, part.positions)
             return token_losses(model, features, part.labels).sum() / labels
 
         if count == 1:
@@ -79,12 +96,13 @@ class Trainer:
 
         return jax.lax.scan(add, zero, (parts, jnp.arange(count)))[0]
 
-    def _start(self, weights: Weights) -> TrainState:
-        return TrainState(weights, self._adam.init(weights), jnp.zeros((), jnp.int32))  # type: ignore
+    def _start(self, weights: Weights, seed: Any) -> TrainState:
+        return TrainState(weights, self._adam.init(weights), jnp.int32(0), seed)  # type: ignore
 
-    def _step(self, state: TrainState, batch: Batch, rate: float) -> tuple[TrainState, dict]:
+    def update(self, state: TrainState, batch: Batch, rate: Any) -> tuple[TrainState, dict]:
+        """What `step` compiles. A step that is not finite changes only `failures`."""
         config = self.config.optimizer
-        loss, gradient = self.loss_and_gradient(state.weights, batch, state.adam.count)
+        loss, gradient = self.loss_and_gradient(state.weights, batch, state.adam.count, state.seed)
         norm = optax.tree.norm(gradient)
         if config.clip_norm is not None:
             gradient = optax.tree.scale(jnp.minimum(1, config.clip_norm / norm), gradient)
@@ -94,14 +112,26 @@ class Trainer:
             for name, w in state.weights.items()
         }
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        stepped = TrainState(weights, adam, jnp.zeros_like(state.failures))  # type: ignore[arg-type]
+        stepped = TrainState(weights, adam, jnp.int32(0), state.seed)  # type: ignore[arg-type]
         skipped = state._replace(failures=state.failures + 1)
         state = optax.tree.where(finite, stepped, skipped)
         return state, {"loss": loss, "gradient_norm": norm, "failures": state.failures}
 
     def _decayed(self, name: str) -> bool:
-        variable = self.blueprint.variables[name]
-        return variable.get_metadata().get("decayed", not name.endswith("bias"))
+        marks = self.blueprint.variables[name].get_metadata()
+        if self.config.optimizer.decay_all:
+            return not marks.get("constant")
+        return marks.get("decayed", not name.endswith("bias"))
+
+
+def with_trial(config: Config, rate: float, seed: int) -> Config:
+    """`config` at another learning rate, and with `seed` for both the weights and the data."""
+    return dataclasses.replace(
+        config,
+        optimizer=dataclasses.replace(config.optimizer, learning_rate=rate),
+        train=dataclasses.replace(config.train, seed=seed),
+        data=dataclasses.replace(config.data, seed=seed),
+    )
 
 
 def _check_fits(config: Config, mesh: Mesh) -> None:
@@ -111,7 +141,7 @@ def _check_fits(config: Config, mesh: Mesh) -> None:
             f"a microbatch of {rows} sequences cannot be split over mesh.data × mesh.fsdp = "
             f"{batch_shards(mesh)} devices; change train.batch_size or the mesh"
         )
-    if config.data.length % stretches:
+    if config.length % stretches:
         raise UserError(f"mesh.sequence ({stretches}) must divide data.length; change one of them")
     for name in config.model.layer_names if stretches > 1 else ():
         if not mixer_for(config.model.mixers[name]).sequence_parallel:

@@ -68,7 +68,7 @@ class Subject:
         yield Contender(
             self._row("prefill", batch, length) | figures,
             launch,
-            flops=batch * length * forward_flops(self.blueprint, length, head=False),
+            flops=batch * length * forward_flops(self.blueprint, length, head=0),
             bytes_moved=self.weight_bytes,
         )
 

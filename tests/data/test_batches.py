@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from based_jax.config.schema import DataConfig
-from based_jax.data.batches import HeldOut, Sequences, training_batches, training_rows
+from based_jax.data.batches import HeldOut, Sequences, read_ahead, stack, training_rows
 from based_jax.data.sources import open_source
 from based_jax.data.stdlib import stdlib_files
 from based_jax.data.tokenizers import ByteTokenizer
@@ -20,7 +20,8 @@ def source(tmp_path):
 
 def labels(source, steps, rows, batch_size=4):
     stream = training_rows(source, CONFIG, 257)
-    return np.array([b.labels for b in training_batches(stream, steps, batch_size, rows)])
+    batches = read_ahead(lambda s: stack([stream[s * batch_size + r] for r in rows]), steps)
+    return np.array([batch.labels for batch in batches])
 
 
 def test_each_epoch_labels_every_token_once_in_a_new_order(source):

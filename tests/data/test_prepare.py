@@ -138,7 +138,7 @@ def test_an_interrupted_store_resumes_without_redoing_its_shards(tmp_path, monke
 
 def test_a_store_of_50_billion_tokens_opens_at_its_last_step(tmp_path):
     from based_jax.config.schema import DataConfig
-    from based_jax.data.batches import training_batches, training_rows
+    from based_jax.data.batches import stack, training_rows
 
     (tmp_path / "a.txt").write_text("a")
     folder = epath.Path(tmp_path / "store")
@@ -155,6 +155,6 @@ def test_a_store_of_50_billion_tokens_opens_at_its_last_step(tmp_path):
     start = time.perf_counter()
     source = open_source([str(folder)], ByteTokenizer())
     stream = training_rows(source, DataConfig(isolate_documents=True), 257)
-    (batch,) = training_batches(stream, range(99_999, 100_000), 256, range(256))
+    batch = stack([stream[99_999 * 256 + row] for row in range(256)])
     print(f"opened and read in {time.perf_counter() - start:.2f} s")
     assert len(source) > 50e9 and batch.tokens.shape == (256, 2048)

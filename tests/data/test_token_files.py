@@ -12,7 +12,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from based_jax import load_config, locking, storage
 from based_jax.data.sources import open_source
 from based_jax.data.tokenizers import ByteTokenizer
-from based_jax.data.training_data import TrainingData
+from based_jax.data.training_data import TextData
 from based_jax.training.metrics import MetricsLog, read_rows
 from pallas_kernels.errors import UserError
 from tests.cli.commands import based, mistake
@@ -79,7 +79,7 @@ def test_sources_mix_by_weight(tmp_path):
         np.full(count, token, "<u2").tofile(tmp_path / f"{token}.bin")
     config = load_config("tiny", ["data.weights=3,1"])
     data = dataclasses.replace(config.data, train=tuple(str(tmp_path / f"{t}.bin") for t in (1, 2)))
-    stream = TrainingData(dataclasses.replace(config, data=data)).stream
+    stream = TextData(dataclasses.replace(config, data=data)).stream
     assert sum(stream[10**9 + i].tokens[0] == 1 for i in range(400)) == 300
 
 

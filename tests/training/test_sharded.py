@@ -51,7 +51,7 @@ def loss_and_gradient(axes, documents, **train):
     if documents:
         ids[1] = np.repeat([1, 2, 0, 2, 1, 1, 2, 1], 8)  # Whole stretches: empty, joined, parted.
         tokens[1][ids == 0] = -100
-    batch = BatchLayout(trainer.mesh, 8, LENGTH).place(Batch(*tokens, ids))
+    batch = BatchLayout(trainer.mesh, 8).place(Batch(*tokens, ids))
     # Small enough that float32 rounding, in another order, stays well under the tolerance.
     weights = {n: w if w.ndim == 1 else w / 2 for n, w in weights_of(small_model(MODEL)).items()}
     with jax.set_mesh(trainer.mesh):

@@ -1,0 +1,87 @@
+"""A run's synthetic examples. Like text, each batch follows from the step alone."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from based_jax.config.loading import from_fields, to_fields
+from based_jax.config.schema import Config
+from based_jax.data import tokenizers
+from based_jax.data.batches import Batch
+from based_jax.tasks.base import IGNORED, Examples, Task
+from pallas_kernels.errors import UserError
+
+Split = Literal["train", "validation", "test"]
+_STREAMS = {"train": 0, "validation": 1, "test": 2}
+MAX_EPOCH_STEPS = 1 << 20
+
+
+class Variation(NamedTuple):
+    """The task with some settings changed, and how many examples of it there are."""
+
+    settings: dict[str, Any]
+    task: Task
+    size: int
+
+
+class TaskData:
+    """An epoch visits the training variations in order, and no batch mixes them."""
+
+    fingerprints: dict[str, str] = {}
+
+    def __init__(self, config: Config) -> None:
+        self._batch_size, self._seed = config.train.batch_size, config.data.seed
+        sets, self._fresh = config.examples, config.examples.fresh
+        self.train = [_vary(config, entry, self._batch_size) for entry in sets.train]
+        unsized = [variation.settings for variation in self.train]
+        self.test = [_vary(config, entry, sets.test_count) for entry in sets.test or unsized]
+        if sum(v.size for v in self.train) > MAX_EPOCH_STEPS * self._batch_size:
+            raise UserError(f"an epoch has at most {MAX_EPOCH_STEPS:,} steps; lower a count")
+        self.tokenizer = tokenizers.numerals(config.model.vocab_size)
+        self._epoch = [
+            (index, part)
+            for index, variation in enumerate(self.train)
+            for part in range(math.ceil(variation.size / self._batch_size))
+        ]
+        shapes = [(v.task.length, v.task.sample(1, 0).answers.size) for v in self.train]
+        self.shapes = [shapes[index] for index, _ in self._epoch]
+        if not self._fresh:
+            self._draw = functools.cache(self._draw)  # type: ignore[method-assign]
+
+    def batch(self, step: int, rows: Sequence[int]) -> Batch:
+        epoch, place = divmod(step, len(self._epoch))
+        return rows_of(self._draw(epoch * self._fresh, *self._epoch[place]), rows)
+
+    def held_out(self, split: Split, index: int) -> Examples:
+        _, task, size = self.test[index]
+        return task.sample(size, (self._seed, _STREAMS[split], index))
+
+    def _draw(self, epoch: int, index: int, part: int) -> Examples:
+        _, task, size = self.train[index]
+        count = min(self._batch_size, size - part * self._batch_size)
+        return task.sample(count, (self._seed, _STREAMS["train"], index, part, epoch))
+
+
+def rows_of(examples: Examples, rows: Sequence[int]) -> Batch:
+    """Some rows, with labels only where there are any. Rows past the end have nothing to score."""
+    index = np.minimum(rows, len(examples.tokens) - 1)
+    labels = np.where((index == rows)[:, None], examples.answers[index], IGNORED)
+    return Batch(examples.tokens[index], labels, positions=np.int32(examples.positions[index]))
+
+
+def _vary(config: Config, entry: dict[str, Any], default_size: int) -> Variation:
+    settings = dict(entry)
+    size = settings.pop("count", default_size)
+    if type(size) is not int or size < 1:
+        raise UserError(f"a count of examples must be a whole number from 1, not {size!r}")
+    fields = to_fields(config.task) | settings
+    fields.pop("kind")
+    task: Any = from_fields(type(config.task), fields, "task.")
+    model = config.model
+    for name, needed in ("vocab_size", task.vocab_size), ("learned_positions", task.length):
+        if needed > (getattr(model, name) or needed):
+            raise UserError(f"the task needs model.{name} of at least {needed}; raise it")
+    return Variation(settings, task, size)

@@ -1,0 +1,74 @@
+"""What every task offers."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+IGNORED = -100
+"""The label of a position that is not scored."""
+
+MAX_LENGTH, MAX_VOCABULARY = 1 << 24, 1 << 24
+Seed = int | Sequence[int]
+
+
+class Examples(NamedTuple):
+    """Int32 arrays of [count, length]. `labels[b, t]` is the answer due at t, or -100."""
+
+    tokens: np.ndarray
+    labels: np.ndarray
+
+    @property
+    def positions(self) -> np.ndarray:
+        """[count, answers]: where the labels are. Every example has as many."""
+        return np.nonzero(self.labels != IGNORED)[1].reshape(len(self.labels), -1)
+
+    @property
+    def answers(self) -> np.ndarray:
+        """[count, answers]: the labels at those positions."""
+        return self.labels[self.labels != IGNORED].reshape(len(self.labels), -1)
+
+
+class Task(abc.ABC):
+    """A distribution of examples of one length. Subclasses are frozen dataclasses."""
+
+    kind: ClassVar[str]
+    vocab_size: Any
+    length: Any
+
+    @abc.abstractmethod
+    def sample(self, count: int, seed: Seed) -> Examples:
+        """The same arguments give the same examples."""
+
+    @abc.abstractmethod
+    def solve(self, tokens: np.ndarray) -> np.ndarray:
+        """Answers from the tokens alone, shaped like them. Right wherever there is a label."""
+
+    def score(self, examples: Examples, predictions: np.ndarray) -> dict[str, Any]:
+        """`accuracy` and any diagnosis, for predictions shaped like `examples.answers`."""
+        return {"accuracy": float((predictions == examples.answers).mean())}
+
+    def _check_sizes(self, **least: int) -> None:
+        for name, minimum in least.items():
+            if getattr(self, name) < minimum:
+                raise ValueError(f"{name} must be at least {minimum}, not {getattr(self, name)}")
+        if self.length > MAX_LENGTH or self.vocab_size > MAX_VOCABULARY:
+            raise ValueError(
+                f"the task is past the limit of {MAX_LENGTH:,} tokens an example and "
+                f"{MAX_VOCABULARY:,} token ids; make it smaller"
+            )
+
+
+def distinct(rng: np.random.Generator, count: int, size: int, below: int) -> np.ndarray:
+    """[count, size]: in each row, different numbers under `below`, in uniform order."""
+    if below < 8 * size:
+        return rng.random((count, below)).argsort(axis=1)[:, :size]
+    # Redrawing repeats favours no number, and spares a sort of the whole vocabulary.
+    draws = rng.integers(below, size=(count, size))
+    while True:
+        order = draws.argsort(axis=1, kind="stable")
+        rows, ranks = np.nonzero(np.diff(np.take_along_axis(draws, order, 1)) == 0)
+        if not rows.size:
+            return draws
+        draws[rows, order[rows, ranks + 1]] = rng.integers(below, size=rows.size)

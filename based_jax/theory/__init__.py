@@ -1,0 +1,1 @@
+"""What the two papers prove: bounds, hand-built networks, and witnesses."""

@@ -1,0 +1,1 @@
+"""Many runs: choosing rates, repeating seeds, and one stored row for each."""

@@ -1,0 +1,47 @@
+"""Curves drawn from a sweep's rows."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from based_jax import plotting
+from based_jax.training.sweeps.rows import Row, chosen, headline, spread
+
+MARKERS = "osD^vP*X"
+
+
+def draw_curves(
+    axes: Any,
+    rows: list[Row],
+    series: Callable[[Row], str],
+    x: Callable[[Row], Any],
+    y: Callable[[Row], float] = lambda row: headline(row)[1],
+) -> None:
+    """A line for each series through its points' means, with bars from worst seed to best."""
+    lines = collections.defaultdict(list)
+    for seeds in chosen(rows):
+        lines[series(seeds[0])].append((x(seeds[0]), *spread(seeds, y)))
+    for index, (name, points) in enumerate(lines.items()):
+        places, *scores = zip(*sorted(points), strict=True)
+        mean, least, most = np.array(scores)
+        bars = np.maximum([mean - least, most - mean], 0)
+        style = {"marker": MARKERS[index % len(MARKERS)], "capsize": 3, "alpha": 0.85}
+        axes.errorbar(places, mean, bars, label=plotting.label(name), **style)
+
+
+def draw_sweep(rows: list[Row], path: Any) -> None:
+    """Each point's main score against its state, for a sweep that has no plot of its own."""
+    figure, (axes,) = plotting.new_figure()
+    draw_curves(
+        axes,
+        rows,
+        lambda row: ", ".join(map(str, row["point"].values())),
+        lambda row: row["state_bytes"],
+    )
+    names = [headline(row)[0] for row in rows if row["status"] == "finished"]
+    axes.set(xscale="log", xlabel="state (bytes)", ylabel=[*names, ""][0].replace("_", " "))
+    plotting.plain_log_labels(axes.xaxis)
+    figure.legend(loc="outside right upper", fontsize="small")
+    plotting.save_figure(figure, path)

@@ -1,0 +1,185 @@
+"""Runs a sweep: each point at every rate on the first seed, then at the best on the others."""
+
+import dataclasses
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+from etils import epath
+
+from based_jax import hosts
+from based_jax.config.loading import to_fields
+from based_jax.config.schema import Config
+from based_jax.data.task_data import TaskData
+from based_jax.data.training_data import TrainingData, open_data
+from based_jax.evaluation.held_out import held_out_scores
+from based_jax.mesh import make_mesh
+from based_jax.model.language_model import LanguageModel
+from based_jax.training.checkpoints import Diverged
+from based_jax.training.loop import sitting
+from based_jax.training.metrics import Work
+from based_jax.training.run_folder import RunFolder
+from based_jax.training.step import Trainer, with_trial
+from based_jax.training.sweeps.rows import Row, RowFolder, best_rate, run_id
+from based_jax.training.sweeps.together import train_together
+from pallas_kernels.errors import UserError
+
+Together = Literal["auto", "yes", "no"]
+Scorer = Callable[..., dict[str, Any]]
+"""Called as `held_out_scores` is."""
+
+
+class Point(NamedTuple):
+    """A config, and the labels that tell it from the others."""
+
+    labels: dict[str, Any]
+    config: Config
+
+
+class _Preempted(Exception):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """Points to compare.
+
+    Attributes:
+        rates: the learning rates to choose among; each point's own if empty.
+        seeds: each sets both `train.seed` and `data.seed`.
+        score: measures a finished model.
+    """
+
+    points: Sequence[Point]
+    rates: Sequence[float] = ()
+    seeds: Sequence[int] = (0,)
+    score: Scorer = held_out_scores
+
+    def __post_init__(self) -> None:
+        names = [repr(point.labels) for point in self.points]
+        for name, values in ("seeds", self.seeds), ("rates", self.rates), ("points", names):
+            if len(set(values)) < len(values):
+                raise UserError(f"two of the sweep's {name} are the same; drop one")
+        if not self.seeds or not self.points:
+            raise UserError("a sweep needs at least one config and one seed")
+
+    def run(
+        self, workdir: epath.Path, index: int = 0, count: int = 1, together: Together = "auto"
+    ) -> tuple[list[Row], bool]:
+        """Does what is left of share `index` of `count`.
+
+        `together` trains a point's rates, and then its seeds, as one `vmap`.
+        Returns the rows of all shares so far, and whether the whole sweep is finished.
+        """
+        if not 0 <= index < count:
+            raise UserError(f"the index must be below the count ({count}), not {index}")
+        mine, folder = self.points[index::count], RowFolder(workdir / "rows")
+        done = folder.read()
+        mine = [point for point in mine if self._missing(point, done)]
+        # Built first, so that a mistake in the last point does not show hours in.
+        trainers = [self._checked(point, together) for point in mine]
+        try:
+            for point in mine:
+                trainer = trainers.pop(0)
+                while missing := self._missing(point, done):
+                    for config, row in self._train(trainer, missing, workdir, together):
+                        done[run_id(config)] = row = {"point": point.labels} | row
+                        hosts.on_first(lambda: folder.write(run_id(config), row))  # noqa: B023
+                        _announce(row)
+                jax.clear_caches()  # A long sweep would otherwise keep every executable.
+        except _Preempted:
+            pass
+        done = folder.read()
+        rows = [
+            done[name] | {"point": point.labels}
+            for point in self.points
+            for name in map(run_id, self._plan(point, done))
+            if name in done
+        ]
+        return rows, not any(self._missing(point, done) for point in self.points)
+
+    def _plan(self, point: Point, done: dict[str, Row]) -> list[Config]:
+        """The point's runs, as far as the finished ones determine them."""
+        rates = self.rates or [point.config.optimizer.learning_rate]
+        search = [with_trial(point.config, rate, self.seeds[0]) for rate in rates]
+        if any(run_id(config) not in done for config in search):
+            return search
+        rate = best_rate([done[run_id(config)] for config in search])
+        return search + [with_trial(point.config, rate, seed) for seed in self.seeds[1:]]
+
+    def _missing(self, point: Point, done: dict[str, Row]) -> list[Config]:
+        return [config for config in self._plan(point, done) if run_id(config) not in done]
+
+    def _checked(self, point: Point, together: Together) -> Trainer:
+        config, mesh = point.config, make_mesh(point.config.mesh)
+        data = open_data(config)
+        if not isinstance(data, TaskData) and "validation" not in data.held_out:
+            raise UserError("a sweep compares runs on held-out text; give --eval_data")
+        if together == "yes" and not _can_batch(config, mesh.size):
+            raise UserError("only new models on a task and one device train together; set it to no")
+        return Trainer(config, mesh)
+
+    def _train(
+        self, trainer: Trainer, configs: list[Config], workdir: epath.Path, wanted: Together
+    ) -> Iterator[tuple[Config, Row]]:
+        # A CPU is already kept busy by one run, so there it wins nothing.
+        wins = jax.default_backend() != "cpu" and _can_batch(configs[0], trainer.mesh.size)
+        together = len(configs) > 1 and {"auto": wins, "yes": True, "no": False}[wanted]
+        for group in [configs] if together else [[config] for config in configs]:
+            start = time.perf_counter()
+            runs = [(trainer.serving(config), open_data(config)) for config in group]
+            ends = train_together(runs) if together else [_alone(*runs[0], workdir)]
+            seconds = (time.perf_counter() - start) / len(group)
+            for (member, data), (model, steps) in zip(runs, ends, strict=True):
+                yield member.config, self._row(member, data, model, steps) | {"seconds": seconds}
+
+    def _row(
+        self, trainer: Trainer, data: TrainingData, model: LanguageModel | None, steps: int
+    ) -> Row:
+        config, blueprint = trainer.config, trainer.blueprint
+        tested = [v.task.length for v in data.test] if isinstance(data, TaskData) else []
+        length = max(tested, default=config.length)
+        scores = {
+            split: model and self.score(model, data, split, trainer.mesh, config.train)
+            for split in ("validation", "test")
+        }
+        return {
+            "learning_rate": config.optimizer.learning_rate,
+            "seed": config.train.seed,
+            "status": "diverged" if model is None else "finished",
+            "steps": steps,
+            "flops": Work(blueprint, data, config.train.batch_size).through(steps)[1],
+            "layers": list(config.model.layer_names),
+            "parameters": blueprint.parameters,
+            "state_bytes": sum(blueprint.state_bytes(length)),
+            "state_length": length,
+            **scores,
+            "config": to_fields(config),
+        }
+
+
+def _can_batch(config: Config, devices: int) -> bool:
+    return config.task is not None and devices == 1 and config.train.init_from is None
+
+
+def _alone(
+    trainer: Trainer, data: TrainingData, workdir: epath.Path
+) -> tuple[LanguageModel | None, int]:
+    """An ordinary run in a folder of its own, so it resumes from its checkpoints too."""
+    try:
+        model, report = sitting(trainer, data, RunFolder(workdir / "runs" / run_id(trainer.config)))
+    except Diverged as error:
+        return None, error.step
+    if not report["finished"]:
+        raise _Preempted
+    return model, report["step"]
+
+
+def _announce(row: Row) -> None:
+    scores = row["validation"] or {}
+    told = [f"{key} {scores[key]:.3f}" for key in ("accuracy", "loss") if key in scores]
+    trial = f"rate {row['learning_rate']:g}, seed {row['seed']}"
+    if hosts.is_first():
+        print(*row["point"].values(), f"{trial}: {', '.join(told) or 'diverged'}", file=sys.stderr)

@@ -1,0 +1,48 @@
+"""Several seeds or rates of one small model as a single `vmap`, to fill an accelerator."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tqdm import tqdm
+
+from based_jax.data.batches import read_ahead, stack
+from based_jax.data.training_data import TrainingData
+from based_jax.evaluation.held_out import held_out_scores
+from based_jax.model.language_model import LanguageModel
+from based_jax.training.loop import evaluation_due, good_enough
+from based_jax.training.schedule import Schedule
+from based_jax.training.step import Trainer
+
+
+def train_together(
+    runs: Sequence[tuple[Trainer, TrainingData]],
+) -> list[tuple[LanguageModel | None, int]]:
+    """Each run's model, or None if it diverged, and its last step. Nothing is checkpointed."""
+    first = runs[0][0]
+    settings, rows = first.config.train, range(first.config.train.batch_size)
+    schedules = [Schedule.of(trainer.config.optimizer, settings.steps) for trainer, _ in runs]
+    states = [trainer.initial_state() for trainer, _ in runs]
+    state = jax.tree.map(lambda *leaves: jnp.stack(leaves), *states)
+    update = jax.jit(jax.vmap(first.update), donate_argnums=0)
+    batches = read_ahead(
+        lambda step: stack([data.batch(step, rows) for _, data in runs]), range(settings.steps)
+    )
+    ends: dict[int, tuple[LanguageModel | None, int]] = {}
+    for step, batch in enumerate(tqdm(batches, total=settings.steps, mininterval=1), 1):
+        rates: Any = np.float32([schedule.rate(step - 1) for schedule in schedules])
+        state, results = update(state, batch, rates)
+        last = step == settings.steps
+        for index in np.flatnonzero(results["failures"] >= (1 if last else settings.max_failures)):
+            ends.setdefault(int(index), (None, step))
+        for index, (trainer, data) in enumerate(runs if evaluation_due(step, settings) else ()):
+            if index not in ends:
+                model = trainer.blueprint.build({n: w[index] for n, w in state.weights.items()})
+                scores = held_out_scores(model, data, "validation", trainer.mesh, settings)
+                if last or good_enough({"eval_accuracy": scores["accuracy"]}, settings):
+                    ends[index] = model, step
+        if len(ends) == len(runs):
+            break
+    return [ends[index] for index in range(len(runs))]

@@ -1,0 +1,97 @@
+"""Update rules at the same measured state, precision, local mixer and depth.
+
+Each is one head after the same small convolution, and has no convolution of its own. Taylor's
+state sets each budget, and every other rule gets the key width that comes closest to it.
+"""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from absl import flags
+from etils import epath
+
+from based_jax import mixers, plotting
+from based_jax.data.task_data import TaskData
+from based_jax.model.weights import Blueprint
+from based_jax.training.sweeps.plots import MARKERS, draw_curves
+from based_jax.training.sweeps.rows import Row, chosen, spread
+from based_jax.training.sweeps.runner import Point, Sweep
+from experiments import recall, sweep_program
+
+RULES: dict[str, Callable[[int], Any]] = {
+    "plain linear": lambda dim: mixers.LinearConfig(1, "pos_elu", dim),
+    "scalar decay": lambda dim: mixers.ScalarDecayConfig(1, dim, taps=1),
+    "Gated DeltaNet": lambda dim: mixers.GatedDeltaNetConfig(1, dim, taps=1),
+    "log-linear": lambda dim: mixers.LogLinearConfig(1, dim, taps=1),
+}
+WIDTH = {"smoke": 32, "laptop": 32, "paper": 64}
+TAYLOR_DIMS = {"smoke": [4], "laptop": [4, 6, 8], "paper": [8, 16, 24]}
+FEWEST_QUERIES = 100
+ERRORS = {"interference": "interference", "misalignment": "misalignment", "other_errors": "other"}
+
+
+def plan(values: flags.FlagValues) -> Sweep:
+    scale = values.scale
+    longest = max(variation.task.length for variation in TaskData(recall.base(scale)).test)
+
+    def point(name: str, dim: int) -> Point:
+        mixer = RULES[name](dim) if name in RULES else recall.taylor(feature_dim=dim)
+        return recall.point(scale, name, WIDTH[scale], dim, [recall.CONV, mixer])
+
+    @functools.cache
+    def state_bytes(name: str, dim: int) -> int:
+        return sum(Blueprint(point(name, dim).config.model).state_bytes(longest))
+
+    points = []
+    for dim in TAYLOR_DIMS[scale]:
+        points.append(point("Taylor", dim))
+        for name in list(RULES)[-1 if scale == "smoke" else 0 :]:
+            one, two = state_bytes(name, 1), state_bytes(name, 2)
+            points.append(point(name, 1 + round((state_bytes("Taylor", dim) - one) / (two - one))))
+    return recall.sweep(scale, points)
+
+
+def draw(rows: list[Row], workdir: epath.Path) -> None:
+    figure, (frontier, errors, reach) = plotting.new_figure(3)
+    draw_curves(frontier, rows, recall.model_name, lambda row: row["state_bytes"])
+    frontier.set(xlabel="measured state (bytes)", ylabel="test accuracy", ylim=(0, 1.03))
+    frontier.set(title=recall.describe_sets(rows[0]))
+    frontier.legend()
+
+    by_state = sorted(chosen(rows), key=lambda seeds: seeds[0]["state_bytes"])
+    largest = {recall.model_name(seeds[0]): seeds for seeds in by_state}
+    largest = {name: largest[name] for name in dict.fromkeys(map(recall.model_name, rows))}
+    title = f"Largest state, {recall.describe_sets(rows[0], slice(-1, None))}"
+    left = np.zeros(len(largest))
+    for (key, label), shade in zip(ERRORS.items(), ("0.25", "0.55", "0.8"), strict=True):
+        shares = [spread(s, lambda row: recall.hardest(row)[key])[0] for s in largest.values()]  # noqa: B023
+        errors.barh(list(largest), shares, left=left, label=label, color=shade)
+        left += shares
+    errors.set(xlabel="share of queries answered wrongly", title=title, xlim=(0, 1))
+    errors.invert_yaxis()
+    errors.legend()
+
+    for index, (name, seeds) in enumerate(largest.items()):
+        asked, right = collections.Counter[int](), collections.Counter[int]()
+        for row in (row for row in seeds if row["test"]):
+            for distance, queries, answered in recall.hardest(row)["by_distance"]:
+                asked[distance] += queries
+                right[distance] += answered
+        shown = sorted(distance for distance in asked if asked[distance] >= FEWEST_QUERIES)
+        ranges, scores = (
+            [f"{d} to {2 * d - 1}" for d in shown],
+            [right[d] / asked[d] for d in shown],
+        )
+        reach.plot(ranges, scores, marker=MARKERS[index], label=name)
+    reach.set(
+        xlabel="tokens from value to query", ylabel="test accuracy", title=title, ylim=(0, 1.03)
+    )
+    reach.legend()
+    plotting.save_figure(figure, workdir / "equal_state.png")
+
+
+if __name__ == "__main__":
+    raise SystemExit(sweep_program.main("equal_state", __doc__, plan, draw))

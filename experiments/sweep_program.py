@@ -1,0 +1,69 @@
+"""The program around an experiment that is a sweep."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from absl import flags
+from etils import epath
+
+from based_jax import hosts, storage
+from based_jax.cli import common
+from based_jax.data.training_data import open_data
+from based_jax.locking import sole_writer
+from based_jax.mesh import make_mesh
+from based_jax.training.metrics import Work
+from based_jax.training.step import Trainer
+from based_jax.training.sweeps import rows as sweep_rows
+from based_jax.training.sweeps.rows import Row
+from based_jax.training.sweeps.runner import Point, Sweep
+from experiments import program
+
+
+def main(
+    name: str,
+    summary: str | None,
+    plan: Callable[[flags.FlagValues], Sweep],
+    draw: Callable[[list[Row], epath.Path], None],
+    define_flags: Callable[[flags.FlagValues], None] = lambda values: None,
+) -> int:
+    """Runs `plan(flags)`, and calls `draw(rows, workdir)` on all the rows there are."""
+
+    def define(values: flags.FlagValues) -> None:
+        flags.DEFINE_string("rows", None, "Trains nothing, and redraws from this file.", values)
+        flags.DEFINE_bool("cost", False, "Trains nothing; traces, and counts FLOPs.", values)
+        common.define_shares(values)
+        define_flags(values)
+
+    def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
+        if values.cost:
+            return cost(plan(values))
+        if values.rows:
+            rows, finished = sweep_rows.read_rows(storage.resolve(values.rows)), True
+        else:
+            common.connect_hosts(values)
+            rows, finished = plan(values).run(workdir, values.index, values.count, values.together)
+        if hosts.is_first() and rows:
+            with sole_writer(workdir, wait=True):
+                sweep_rows.write_rows(workdir / "rows.jsonl", rows)
+                draw(rows, workdir)
+        minutes = sum(row["seconds"] for row in rows) / 60
+        return {"rows": sweep_rows.summary(rows), "finished": finished, "training_minutes": minutes}
+
+    return program.main(name, summary, run, define)
+
+
+def cost(sweep: Sweep) -> dict[str, Any]:
+    """Model FLOPs, if no run stops early."""
+    runs = max(1, len(sweep.rates)) + len(sweep.seeds) - 1
+    rows = [point.labels | {"flops_per_run": _traced_flops(point)} for point in sweep.points]
+    total = runs * sum(row["flops_per_run"] for row in rows)
+    return {"rows": rows, "runs": runs * len(rows), "flops": total}
+
+
+def _traced_flops(point: Point) -> float:
+    config = point.config
+    trainer, data = Trainer(config, make_mesh(config.mesh)), open_data(config)
+    longest = data.batch(data.shapes.index(max(data.shapes)), range(config.train.batch_size))
+    jax.eval_shape(trainer.update, trainer.abstract_state(), longest, 0.0)
+    return Work(trainer.blueprint, data, config.train.batch_size).through(config.train.steps)[1]
