@@ -47,7 +47,7 @@ def main(
             with sole_writer(workdir, wait=True):
                 sweep_rows.write_rows(workdir / "rows.jsonl", rows)
                 draw(rows, workdir)
-        minutes = sum(row["seconds"] for row in rows) / 60
+        minutes = sum({row["seconds"] for row in rows}) / 60  # Two points may share a run.
         return {"rows": sweep_rows.summary(rows), "finished": finished, "training_minutes": minutes}
 
     return program.main(name, summary, run, define)

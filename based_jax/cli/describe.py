@@ -12,6 +12,8 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer(
         "length", None, "Tokens in the state; data.length if unset.", 1, flag_values=values
     )
+    text = "L, for the hierarchy theorem; one more than the full layers if unset."
+    flags.DEFINE_integer("steps", None, text, 2, flag_values=values)
     text = "Compiles the training step for absent devices, such as v5e:16x16 or h100:8."
     flags.DEFINE_string("target", None, text, values)
 
@@ -20,6 +22,7 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
     import jax
 
     from based_jax.model.weights import Blueprint
+    from based_jax.theory.limits import bounds
 
     # Describing needs no accelerator, and must not take one from a run or wait for a pod.
     jax.config.update("jax_platforms", "cpu")
@@ -45,6 +48,10 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
         "length": length,
         "layers": list(names),
         "mixers": mixers,
+        "bounds": [
+            {"name": name, **bound._asdict()}
+            for name, bound in bounds(config.model, length, values.steps).items()
+        ],
     }
     if values.target is None:
         return description

@@ -34,6 +34,8 @@ class ModelConfig:
         embedding_dropout: the rate on the embeddings, in training.
         output_std: the deviation at which each branch's last matrix starts; if unset, 0.02 over
             the root of the number of branches.
+        init_scale: multiplies every matrix and table as it is drawn. The paper's 0.02 suits a
+            width in the thousands; a narrow model can need several times that to start learning.
         dtype: the type to compute in. Weights and the residual stream are float32.
     """
 
@@ -52,6 +54,7 @@ class ModelConfig:
     dropout: float = 0.0
     embedding_dropout: float = 0.0
     output_std: float | None = None
+    init_scale: float = 1.0
     dtype: Literal["float32", "bfloat16"] = "float32"
 
     def __post_init__(self) -> None:
@@ -59,7 +62,7 @@ class ModelConfig:
         checks.literals(self)
         checks.below_one(self, "dropout", "embedding_dropout")
         checks.at_least(0, self, "norm_epsilon")
-        checks.at_least(1e-30, self, "output_std")
+        checks.at_least(1e-30, self, "output_std", "init_scale")
         if self.final_norm not in (None, "rms", "layer"):
             raise UserError(f"final_norm must be rms or layer, not {self.final_norm!r}")
         if isinstance(self.layers, str) or not len(self.layers) >= 1:

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from based_jax.layers import Dense
-from based_jax.model.language_model import LanguageModel, State, unknown_token
+from based_jax.model.language_model import LanguageModel, State, matrices_of, unknown_token
 from based_jax.model.sampling import Sampler
 from based_jax.sharding import constrain, mesh_of, replicate
 from pallas_kernels.errors import UserError
@@ -72,9 +71,7 @@ def cast_for_inference(model: LanguageModel) -> LanguageModel:
     if model.embedding.dtype == model.config.dtype:
         return model
     model = nnx.clone(model)
-    matrices = [(m.kernel, m.dtype) for _, m in nnx.iter_graph(model) if isinstance(m, Dense)]
-    tables = [(t, model.config.dtype) for t in (model.embedding, model.head) if t is not None]
-    for matrix, dtype in [*matrices, *tables]:
+    for matrix, dtype in matrices_of(model):
         matrix.set_value(matrix[...].astype(dtype))
     return model
 

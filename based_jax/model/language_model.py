@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from based_jax.layers import NORMS, dropout, normal, parameter, precision_for
+from based_jax.layers import NORMS, Dense, dropout, normal, parameter, precision_for
 from based_jax.model.block import Block
 from based_jax.model.config import ModelConfig
 from based_jax.model.positions import LearnedPositions
@@ -46,6 +46,11 @@ class LanguageModel(nnx.Module):
         )
         count = config.learned_positions
         self.positions = None if count is None else LearnedPositions(count, config.width, rngs=rngs)
+        if config.init_scale != 1:
+            for matrix, _ in matrices_of(self):
+                matrix[...] *= config.init_scale
+            if self.positions is not None:
+                self.positions.table[...] *= config.init_scale
 
     def init_state(self, batch_size: int, max_length: int | None = None) -> State:
         """The state before any token. `max_length` matters only to mixers whose state grows."""
@@ -123,6 +128,12 @@ class LanguageModel(nnx.Module):
         # Rounded, so that weights already cast for generation give the same outputs.
         rows = jnp.take(self.embedding[...], tokens, axis=0, mode="clip").astype(self.config.dtype)
         return jnp.where(unknown[..., None], jnp.nan, rows.astype(jnp.float32))
+
+
+def matrices_of(model: LanguageModel) -> list[tuple[nnx.Param, Any]]:
+    """Each weight that enters a matrix product, and the type in which it does."""
+    dense = [(m.kernel, m.dtype) for _, m in nnx.iter_graph(model) if isinstance(m, Dense)]
+    return dense + [(t, model.config.dtype) for t in (model.embedding, model.head) if t is not None]
 
 
 def unknown_token(token: int, vocab_size: int) -> UserError:

@@ -1,8 +1,20 @@
 """Synthetic tasks, each seeded and with an exact solver. They import NumPy and nothing else."""
 
 from based_jax.tasks.base import Examples, Task
+from based_jax.tasks.composition import Composition
 from based_jax.tasks.mqar import MQAR
+from based_jax.tasks.tables import Evaluation, PermutationComposition, TwoSum
 
-__all__ = ["MQAR", "Examples", "Task"]
+__all__ = [
+    "MQAR",
+    "Composition",
+    "Evaluation",
+    "Examples",
+    "PermutationComposition",
+    "Task",
+    "TwoSum",
+]
 
-KINDS: dict[str, type[Task]] = {task.kind: task for task in (MQAR,)}
+KINDS: dict[str, type[Task]] = {
+    task.kind: task for task in (MQAR, Composition, Evaluation, PermutationComposition, TwoSum)
+}

@@ -1,6 +1,7 @@
 """What every task offers."""
 
 import abc
+import typing
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -49,7 +50,12 @@ class Task(abc.ABC):
         """`accuracy` and any diagnosis, for predictions shaped like `examples.answers`."""
         return {"accuracy": float((predictions == examples.answers).mean())}
 
-    def _check_sizes(self, **least: int) -> None:
+    def _check(self, **least: int) -> None:
+        """Raises for a size below its least, a choice that is not offered, or a task too large."""
+        for name, hint in typing.get_type_hints(type(self)).items():
+            choices = typing.get_args(hint)
+            if typing.get_origin(hint) is typing.Literal and getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}")
         for name, minimum in least.items():
             if getattr(self, name) < minimum:
                 raise ValueError(f"{name} must be at least {minimum}, not {getattr(self, name)}")

@@ -30,11 +30,9 @@ class MQAR(Task):
     filler: Literal["any", "collision_free"] = "any"
 
     def __post_init__(self) -> None:
-        self._check_sizes(pairs=1, length=4 * self.pairs, vocab_size=2 * self.pairs + 2)
+        self._check(pairs=1, length=4 * self.pairs, vocab_size=2 * self.pairs + 2)
         if self.length % 2 or not math.isfinite(self.power):
             raise ValueError("length must be even, and power finite")
-        if self.filler not in ("any", "collision_free"):
-            raise ValueError(f"filler must be any or collision_free, not {self.filler!r}")
 
     @property
     def value_count(self) -> int:

@@ -1,14 +1,44 @@
-"""How accurate any model can be that keeps only so many bits of a table."""
+"""How many bits of a table a model must keep, to be exact or to reach an accuracy."""
 
+import bisect
 import math
+from collections.abc import Callable
 
-from based_jax.tasks import MQAR, Task
+import numpy as np
+
+from based_jax.tasks import MQAR, Evaluation, PermutationComposition, Task
 from pallas_kernels.errors import UserError
 
 
 def log2_arrangements(choices: int, count: int) -> float:
     """log₂ of the ways to give `count` entries different values out of `choices`."""
+    if choices > count << 20:  # Two log-gammas this close would lose their difference.
+        return count * math.log2(choices - (count - 1) / 2)
     return (math.lgamma(choices + 1) - math.lgamma(choices - count + 1)) / math.log(2)
+
+
+def log2_subsets(choices: int, count: int) -> float:
+    return log2_arrangements(choices, count) - log2_arrangements(count, count)
+
+
+EXACT_BITS: dict[str, tuple[str, Callable[[int], float]]] = {
+    "recall": ("n", float),
+    "evaluation": ("n log₂ n", lambda n: n * math.log2(n)),
+    "permutation": ("log₂ n!", lambda n: log2_arrangements(n, n)),
+    "two_sum": ("log₂ C(n², n - 1)", lambda n: log2_subsets(n * n, n - 1)),
+}
+"""The state that exact answers need for n entries. Recall stores a bit each; 2-Sum has M = n²."""
+
+
+def largest_table(task: str, bits: int) -> int:
+    """The largest n that a state of `bits` does not rule out."""
+    return bisect.bisect_right(range(1, bits + 3), bits + 1e-9, key=EXACT_BITS[task][1])
+
+
+def log2_value_sets(values: int, block: int) -> float:
+    """log₂ Σ_j C(n, j) for j from 1 to B: the sets of values that B tokens can hold."""
+    sizes = range(1, min(block, values) + 1)
+    return float(np.logaddexp2.reduce([log2_subsets(values, size) for size in sizes]))
 
 
 def best_accuracy(task: Task, bits: float) -> float:
@@ -36,4 +66,6 @@ def _table(task: Task) -> tuple[int, int, float]:
     """Its entries, the values that each may take, and its entropy in bits."""
     if isinstance(task, MQAR):
         return task.pairs, task.value_count, log2_arrangements(task.value_count, task.pairs)
+    if isinstance(task, Evaluation | PermutationComposition):
+        return task.size, task.size, EXACT_BITS[task.kind][1](task.size)
     raise UserError(f"{task.kind} is no single table of values, so this bound says nothing of it")

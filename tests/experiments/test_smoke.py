@@ -80,3 +80,33 @@ def test_prepare_rate(tmp_path):
     flags = f"--data={write_text(tmp_path)}", f"--tokenizer={byte_pair_file(tmp_path / 'bpe.json')}"
     rows = smoke("prepare_rate", tmp_path, *flags)["rows"]
     assert [row["format"] for row in rows if row["share"] > 0] == ["txt", "jsonl"]
+
+
+SWEEPS = ["recall_tradeoff", "feature_maps", "equal_state", "hierarchy", "state_limits"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SWEEPS)
+def test_a_sweep_runs_and_is_redrawn_from_its_rows_alone(name, tmp_path):
+    first = smoke(name, tmp_path / "run")
+    assert first["finished"] and all(0 <= row["test_accuracy"] <= 1 for row in first["rows"])
+    assert smoke(name, tmp_path / "again", f"--rows={tmp_path / 'run' / 'rows.jsonl'}") == first
+    plots = [(tmp_path / folder / f"{name}.png").read_bytes() for folder in ("run", "again")]
+    assert plots[0] == plots[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SWEEPS)
+def test_every_paper_config_traces(name, tmp_path):
+    result = smoke(name, tmp_path, "--scale=paper", "--cost")
+    print(name, result["runs"], result["flops"])
+    assert all(row["flops_per_run"] > 1e11 for row in result["rows"])
+
+
+@pytest.mark.slow
+def test_constructions(tmp_path):
+    result = smoke("constructions", tmp_path)
+    assert all(row["accuracy"] == 1 for row in result["rows"])
+    for witness in result["witnesses"]:
+        assert witness["outputs"][0] == witness["outputs"][1]
+        assert witness["answers"][0] != witness["answers"][1]

@@ -15,4 +15,6 @@ def convolve_long(u: jax.Array, taps: jax.Array) -> jax.Array:
         matrices = jnp.tril(taps.T.at[:, abs(lags)].get(mode="fill", fill_value=0))
         return jnp.einsum("cij,bjc...->bic...", matrices, u, precision="highest")
     size, taps = 2 << (length - 1).bit_length(), taps.reshape(taps.shape + (1,) * (u.ndim - 3))
-    return jnp.fft.irfft(jnp.fft.rfft(u, size, 1) * jnp.fft.rfft(taps, size, 0), size, 1)[:, :length]
+    return jnp.fft.irfft(jnp.fft.rfft(u, size, 1) * jnp.fft.rfft(taps, size, 0), size, 1)[
+        :, :length
+    ]

@@ -31,6 +31,17 @@ def draw_curves(
         axes.errorbar(places, mean, bars, label=plotting.label(name), **style)
 
 
+def draw_bars(axes: Any, rows: list[Row], name: Callable[[Row], str]) -> None:
+    """A bar for each point's mean score, and a dot for each seed."""
+    points = chosen(rows)
+    for place, seeds in enumerate(points):
+        scores = [headline(row)[1] for row in seeds if row["status"] == "finished"]
+        axes.barh(place, spread(seeds, lambda row: headline(row)[1])[0], color="C0", alpha=0.5)
+        axes.plot(scores, [place] * len(scores), ".", color="0.15")
+    axes.set_yticks(range(len(points)), [name(seeds[0]) for seeds in points])
+    axes.invert_yaxis()
+
+
 def draw_sweep(rows: list[Row], path: Any) -> None:
     """Each point's main score against its state, for a sweep that has no plot of its own."""
     figure, (axes,) = plotting.new_figure()

@@ -1,0 +1,22 @@
+"""What the hierarchy experiments share: a preset, fitted to each task."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from based_jax import load_config
+from based_jax.config.schema import Config
+from based_jax.tasks import Task
+
+
+def fitted(preset: str, changes: Sequence[str], task: Task, layers: Sequence[str]) -> Config:
+    """With these layers, and just the token ids and positions that the task needs."""
+    config = load_config(preset, changes)
+    model = dataclasses.replace(
+        config.model,
+        layers=tuple(layers),
+        depth=None,
+        mixers={name: config.model.mixers[name] for name in layers},
+        vocab_size=task.vocab_size,
+        learned_positions=task.length,
+    )
+    return dataclasses.replace(config, model=model, task=task)
