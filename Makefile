@@ -16,7 +16,9 @@ demo: install
 		--temperature=0.7 --top_p=0.9
 
 install: $(UV)
-	UV_PROJECT_ENVIRONMENT=$(VENV) $(SYNC) --inexact
+	UV_PROJECT_ENVIRONMENT=$(VENV) $(SYNC) --inexact $(EXTRAS)
+
+test test-slow test-sharded: EXTRAS = --extra eval
 
 test: install
 	$(BIN)/pytest -n 2

@@ -55,10 +55,10 @@ def main(
 
 def cost(sweep: Sweep) -> dict[str, Any]:
     """Model FLOPs, if no run stops early."""
-    runs = max(1, len(sweep.rates)) + len(sweep.seeds) - 1
     rows = [point.labels | {"flops_per_run": _traced_flops(point)} for point in sweep.points]
-    total = runs * sum(row["flops_per_run"] for row in rows)
-    return {"rows": rows, "runs": runs * len(rows), "flops": total}
+    runs = [max(1, len(sweep.rates)) + (not p.once) * (len(sweep.seeds) - 1) for p in sweep.points]
+    total = sum(count * row["flops_per_run"] for count, row in zip(runs, rows, strict=True))
+    return {"rows": rows, "runs": sum(runs), "flops": total}
 
 
 def _traced_flops(point: Point) -> float:

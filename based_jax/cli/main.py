@@ -10,10 +10,12 @@ from typing import Any
 
 from absl import flags
 
+from based_jax.cli.tables import readable
+
 COMMANDS = {
     "train": ("train", "Train a model, or resume a run."),
     "sweep": ("sweep", "Compare configs, choosing each one's learning rate."),
-    "eval": ("evaluate", "Measure a checkpoint's perplexity, or its accuracy on its task."),
+    "eval": ("evaluate", "Measure perplexity, recall, or accuracy on tasks."),
     "generate": ("generate", "Continue a prompt."),
     "prepare": ("prepare", "Tokenise a corpus into a token store."),
     "export": ("export", "Write safetensors, with some layers replaced if you like."),
@@ -76,7 +78,7 @@ def run_program(
         return 130
     if not hosts.is_first():
         return 0
-    print(json.dumps(storage.finite(result)) if values.json else _readable(result))
+    print(json.dumps(storage.finite(result)) if values.json else readable(result))
     return int(result.get("ok") is False)
 
 
@@ -96,32 +98,3 @@ def _output_reserved() -> Iterator[None]:
 def _fail(program: str, message: str) -> int:
     print(f"{program}: {' '.join(message.split())}", file=sys.stderr)
     return MISTAKE
-
-
-def _readable(result: dict[str, Any]) -> str:
-    if "text" in result:
-        return result["text"]
-    width = max(map(len, result)) + 2
-    return "\n".join(
-        f"\n{key}\n{_table(value)}\n" if _is_table(value) else f"{key:{width}}{_cell(value)}"
-        for key, value in result.items()
-    ).replace("\n\n\n", "\n\n")
-
-
-def _is_table(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-
-
-def _table(rows: list[dict[str, Any]]) -> str:
-    keys = list(dict.fromkeys(key for row in rows for key in row))
-    cells = [keys, *([_cell(row.get(key)) for key in keys] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.5g}"
-    if isinstance(value, list):
-        return ", ".join(map(_cell, value))
-    return "-" if value is None else f"{value:,}" if type(value) is int else str(value)

@@ -6,19 +6,21 @@ from absl import flags
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    text = "A file, folder or glob of text, JSONL (plain, gzip, zstd) or Parquet."
+    text = "A file, folder or glob of text, JSONL (plain, gzip, zstd), Parquet or FASTA."
     flags.DEFINE_multi_string("input", None, text, values, required=True)
     text = "The store's folder. The same command resumes it."
     flags.DEFINE_string("output", None, text, values, required=True)
-    flags.DEFINE_string("tokenizer", "bytes", "`bytes`, `gpt2` or a tokenizer.json.", values)
+    flags.DEFINE_string("tokenizer", "bytes", "`bytes`, `gpt2`, `dna` or a tokenizer.json.", values)
     flags.DEFINE_string("text_field", "text", "The key or column that holds the text.", values)
+    flags.DEFINE_string("bed", None, "Keeps only these intervals of one FASTA file.", values)
+    flags.DEFINE_string("split", None, "Of those, the ones with this fourth column.", values)
     text = "Starts a new shard after this many tokens; 2^27 if unset."
     flags.DEFINE_integer("shard_tokens", None, text, 1, flag_values=values)
 
 
 def run(values: flags.FlagValues) -> dict[str, Any]:
     from based_jax import storage
-    from based_jax.data import corpus, prepare, sources, tokenizers
+    from based_jax.data import corpus, fasta, prepare, sources, tokenizers
     from pallas_kernels.errors import UserError
 
     output = storage.resolve(values.output)
@@ -26,11 +28,15 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
     files = [f for f in corpus.expand(values.input) if output not in (f, *f.parents)]
     for path in filter(sources.is_tokenised, files):
         raise UserError(f"{path} is already tokens; give it to `based train --data` as it is")
+    if (values.bed and len(files) != 1) or (values.split and not values.bed):
+        raise UserError("--bed needs exactly one FASTA file as --input, and --split needs --bed")
+    regions = fasta.Regions(storage.resolve(values.bed), values.split) if values.bed else None
     counts = prepare.prepare(
         files,
         output,
         tokenizers.open_tokenizer(values.tokenizer),
         text_field=values.text_field,
+        regions=regions,
         shard_tokens=values.shard_tokens or prepare.SHARD_TOKENS,
     )
     return {**counts, "output": str(output)}

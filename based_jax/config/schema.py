@@ -20,8 +20,10 @@ class DataConfig:
         weights: each `--data` source's share of the sequences. If empty, they are joined.
         eval: what `--eval_data` sets. Without `train` too, held-out files of that library.
         test: text that only sweeps score, and that chooses nothing.
-        tokenizer: `bytes`, `gpt2`, or the path of a tokenizer.json.
+        tokenizer: `bytes`, `dna`, `gpt2`, or the path of a tokenizer.json.
         text_field: the key or column that holds the text, in JSONL and Parquet.
+        classes: the labels to tell apart, which makes the run a classifier's.
+        label_field: the key or column that holds those.
         length: the number of tokens in a training sequence.
         isolate_documents: keeps documents packed into one sequence from seeing each other.
         seed: fixes the order of the sequences, or a task's examples.
@@ -33,12 +35,16 @@ class DataConfig:
     test: tuple[str, ...] = ()
     tokenizer: str = "bytes"
     text_field: str = "text"
+    classes: tuple[str | int, ...] = ()
+    label_field: str = "label"
     length: int = 2048
     isolate_documents: bool = False
     seed: int = 42
 
     def __post_init__(self) -> None:
         checks.at_least(1, self, "length")
+        if len(self.classes) == 1 or len(set(map(str, self.classes))) < len(self.classes):
+            raise UserError(f"classes must be two or more, all different; not {self.classes}")
         if not all(0 < weight < math.inf for weight in self.weights):
             raise UserError(f"weights must be positive, not {list(self.weights)}")
         checks.seed(self)

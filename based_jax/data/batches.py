@@ -28,8 +28,15 @@ class Batch(NamedTuple):
 class Sequences:
     """A source cut into sequences that overlap by one token, so that each token is a label once."""
 
-    def __init__(self, source: TokenSource, config: DataConfig, vocab_size: int) -> None:
+    def __init__(
+        self,
+        source: TokenSource,
+        config: DataConfig,
+        vocab_size: int,
+        unscored_id: int | None = None,
+    ) -> None:
         self.source, self.config, self.vocab_size = source, config, vocab_size
+        self.unscored_id = unscored_id
 
     def __len__(self) -> int:
         return (len(self.source) - 1) // self.config.length
@@ -47,9 +54,10 @@ class Sequences:
         if unknown.size:
             raise unknown_token(unknown[0], self.vocab_size)
         tokens, padding = tokens.astype(np.int32), (0, self.config.length + 1 - len(tokens))
-        batch = Batch(
-            np.pad(tokens[:-1], padding), np.pad(tokens[1:], padding, constant_values=IGNORED)
-        )
+        labels = np.pad(tokens[1:], padding, constant_values=IGNORED)
+        if self.unscored_id is not None:
+            labels[labels == self.unscored_id] = IGNORED
+        batch = Batch(np.pad(tokens[:-1], padding), labels)
         if not self.config.isolate_documents:
             return batch
         # A document's segment opens at the token before it, from which its first is predicted.
@@ -57,9 +65,11 @@ class Sequences:
         return batch._replace(segment_ids=np.pad(1 + np.cumsum(opens, dtype=np.int32), padding))
 
 
-def training_rows(source: TokenSource, config: DataConfig, vocab_size: int) -> grain.MapDataset:
+def training_rows(
+    source: TokenSource, config: DataConfig, vocab_size: int, unscored_id: int | None = None
+) -> grain.MapDataset:
     """An endless stream of rows, shuffled afresh each epoch, with random access."""
-    sequences = Sequences(source, config, vocab_size)
+    sequences = Sequences(source, config, vocab_size, unscored_id)
     if not len(sequences):
         raise UserError(
             f"the data has {len(source)} tokens, and one sequence needs {config.length + 1}; "

@@ -1,16 +1,15 @@
-"""From files to documents. A text file is one document; JSONL and Parquet have one a record."""
+"""From files to documents. A text file is one document; other kinds have one a record."""
 
 import glob
-import json
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import fsspec
 from etils import epath
 
 from based_jax import storage
-from based_jax.data.text_files import Progress, numbered_lines, text_blocks
+from based_jax.data import fasta, records
+from based_jax.data.text_files import Progress, suffix_of, text_blocks
 from pallas_kernels.errors import UserError
 
 STORE_MANIFEST, STORE_PROGRESS = "tokens.json", "tokens.unfinished.json"
@@ -32,15 +31,23 @@ def expand(patterns: Sequence[str]) -> list[epath.Path]:
     return paths
 
 
-def documents(path: epath.Path, field: str, progress: Progress) -> Iterator[Iterable[str]]:
+def documents(
+    path: epath.Path, field: str, progress: Progress, regions: fasta.Regions | None = None
+) -> Iterator[Iterable[str]]:
     """Each document, as blocks of text that must be read before the next document."""
-    suffix = re.sub(r"\.(gz|zstd?)$", "", path.name.lower()).rpartition(".")[2]
-    if suffix == "parquet":
+    suffix = suffix_of(path)
+    if regions is not None:
+        yield from regions.cut(path, progress)
+    elif suffix in fasta.SUFFIXES:
+        yield from (blocks for _, blocks in fasta.records(path, progress))
+    elif suffix == "bed":
+        raise UserError(f"{path} holds intervals, not text; give it to `based prepare` as --bed")
+    elif suffix == "parquet":
         yield from ([text] for text in _parquet_texts(path, field))
         progress(path.stat().length)
-    elif suffix in ("jsonl", "ndjson", "json"):
-        for number, line in numbered_lines(path, progress):
-            yield [_record_text(line, field, path, number)]
+    elif suffix in records.JSON_SUFFIXES:
+        for number, record in records.json_records(path, progress):
+            yield [_record_text(record, field, path, number)]
     else:
         yield text_blocks(path, progress)
 
@@ -63,27 +70,12 @@ def _walk(path: epath.Path) -> Iterator[epath.Path]:
             yield from _walk(child)
 
 
-def _find(field: str, names: Iterable[str]) -> str | None:
-    """`field`, or the one name that differs from it only in case."""
-    alike = [name for name in names if name.lower() == field.lower()]
-    return field if field in alike else alike[0] if len(alike) == 1 else None
-
-
-def _record_text(line: str, field: str, path: epath.Path, number: int) -> str:
-    try:
-        record = json.loads(line)
-        if not isinstance(record, dict):
-            raise ValueError("it is not an object")
-        text = record[field] if field in record else record.get(_find(field, record))
-        if not isinstance(text, str):
-            raise ValueError(f"it has no text in {field!r}; its keys are {list(record)[:8]}")
-        if not text.isascii():
-            text.encode()  # JSON can spell half of a surrogate pair, which is not text.
-    except (ValueError, RecursionError) as error:
-        cause = f"{error.msg} at column {error.colno}" if hasattr(error, "colno") else error  # type: ignore[union-attr]
+def _record_text(record: dict, field: str, path: epath.Path, number: int) -> str:
+    key = field if field in record else records.find([field], record, f"{path}, line {number}")
+    if not isinstance(text := record.get(key), str):
         raise UserError(
-            f"{path}, line {number}: {cause}; each line must be a JSON object with the text field"
-        ) from None
+            f"{path}, line {number}: it has no text in {field!r}; its keys are {list(record)[:8]}"
+        )
     return text
 
 
@@ -94,7 +86,7 @@ def _parquet_texts(path: epath.Path, field: str) -> Iterator[str]:
     try:
         with path.open("rb") as file:
             table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            column = _find(field, table.schema_arrow.names)
+            column = records.find([field], table.schema_arrow.names, path)
             if column is None:
                 raise UserError(
                     f"{path} has no column {field!r}; set the text field to one of "

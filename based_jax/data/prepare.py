@@ -2,11 +2,12 @@
 
 import collections
 import contextlib
+import functools
 import hashlib
 import itertools
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any, NamedTuple
 
@@ -16,6 +17,7 @@ from tqdm import tqdm
 
 from based_jax import storage
 from based_jax.data import corpus, store, tokenizers
+from based_jax.data.fasta import Regions
 from based_jax.data.pieces import pieces
 from based_jax.data.text_files import Progress
 from based_jax.locking import LOCK_FILE, sole_writer
@@ -25,6 +27,7 @@ SHARD_TOKENS = 1 << 27
 # Enough for the tokenizer to spread over every core.
 BATCH_CHARACTERS = (os.cpu_count() or 1) << 19
 BATCH_PIECES = 1 << 14
+Reader = Callable[..., Iterator[Iterable[str]]]
 
 
 class _Piece(NamedTuple):
@@ -40,6 +43,7 @@ def prepare(
     tokenizer: tokenizers.Tokenizer,
     *,
     text_field: str = "text",
+    regions: Regions | None = None,
     shard_tokens: int = SHARD_TOKENS,
     wait: bool = False,
 ) -> dict[str, int]:
@@ -49,7 +53,8 @@ def prepare(
     """
     identity = {
         "tokenizer": tokenizers.fingerprint(tokenizer),
-        "inputs": inputs_fingerprint(files, text_field),
+        "inputs": inputs_fingerprint(files, text_field)
+        + (regions.fingerprint() if regions else ""),
     }
     folder.mkdir(parents=True, exist_ok=True)
     finished, unfinished = folder / corpus.STORE_MANIFEST, folder / corpus.STORE_PROGRESS
@@ -73,7 +78,8 @@ def prepare(
             _record(unfinished, manifest)
             storage.write_atomically(folder / tokenizers.FILE_NAME, tokenizer.to_json())
             try:
-                _fill(folder, manifest, files, tokenizer, text_field, shard_tokens)
+                read = functools.partial(corpus.documents, field=text_field, regions=regions)
+                _fill(folder, manifest, files, tokenizer, read, shard_tokens)
             except UserError:
                 if not manifest["shards"]:  # Nothing to keep, and the mend changes the inputs.
                     for path in (
@@ -115,7 +121,7 @@ def _fill(
     manifest: dict[str, Any],
     files: Sequence[epath.Path],
     tokenizer: tokenizers.Tokenizer,
-    text_field: str,
+    read: Reader,
     shard_tokens: int,
 ) -> None:
     """Writes shard after shard, recording each in `manifest` once it is safely stored."""
@@ -129,7 +135,7 @@ def _fill(
         unit_scale=True,
         delay=1,
     )
-    source = _read(files, first, skip, tokenizer, text_field, bar.update)
+    source = _read(files, first, skip, tokenizer, read, bar.update)
     end = np.array([tokenizer.eos_id], manifest["dtype"]).tobytes()
     with bar, contextlib.closing(_encode(source, tokenizer)) as encoded:
         for head in encoded:
@@ -163,12 +169,12 @@ def _read(
     first: int,
     skip: int,
     tokenizer: tokenizers.Tokenizer,
-    text_field: str,
+    read: Reader,
     progress: Progress,
 ) -> Iterator[_Piece]:
     for index in range(first, len(files)):
         count = 0
-        for blocks in corpus.documents(files[index], text_field, progress):
+        for blocks in read(files[index], progress=progress):
             for number, (text, closes) in enumerate(pieces(blocks, tokenizer)):
                 count += 1
                 if index > first or count > skip:

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import gzip
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
@@ -13,7 +14,7 @@ from etils import epath
 from pallas_kernels.errors import UserError
 
 BLOCK_BYTES = 1 << 18
-MAX_RECORD_CHARACTERS = 1 << 28
+MAX_RECORD_CHARACTERS, MAX_WHOLE_CHARACTERS = 1 << 28, 1 << 30
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
@@ -51,6 +52,20 @@ def text_blocks(path: epath.Path, progress: Progress = int) -> Iterator[str]:
             yield text
 
 
+def suffix_of(path: epath.Path) -> str:
+    """The kind of file, in lower case, behind any compression."""
+    return re.sub(r"\.(b?gz|zstd?)$", "", path.name.lower()).rpartition(".")[2]
+
+
+def whole_text(path: epath.Path) -> str:
+    blocks, size = [], 0
+    for block in text_blocks(path):
+        blocks.append(block)
+        if (size := size + len(block)) > MAX_WHOLE_CHARACTERS:
+            raise UserError(f"{path} is over {MAX_WHOLE_CHARACTERS:,} characters; split it")
+    return "".join(blocks)
+
+
 def numbered_lines(path: epath.Path, progress: Progress = int) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, numbered from 1."""
     number, unfinished, size = 1, [], 0
@@ -72,6 +87,8 @@ def numbered_lines(path: epath.Path, progress: Progress = int) -> Iterator[tuple
 
 def _byte_blocks(path: epath.Path, progress: Progress) -> Any:
     """Decompressed blocks, and then an empty one."""
+    if not path.exists():
+        raise UserError(f"no file {path}; check the path")
     with path.open("rb") as opened:
         file: Any = opened
         magic, done = file.read(4), 0

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
@@ -13,6 +14,7 @@ from pallas_kernels.errors import UserError
 
 FILE_NAME = "tokenizer.json"
 END_OF_TEXT_SPELLINGS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+NOT_DNA = re.compile(r"[^ACGTUNRYSWKMBDHV \t\r\n]", re.IGNORECASE | re.ASCII)
 
 
 class Tokenizer(Protocol):
@@ -21,6 +23,8 @@ class Tokenizer(Protocol):
     vocab_size: int
     eos_id: int
     """Follows every document."""
+    unscored_id: int | None
+    """A token that is read but never predicted, if there is one."""
 
     def encode(self, text: str) -> list[int]: ...
 
@@ -39,6 +43,7 @@ class ByteTokenizer:
     """UTF-8 bytes, with id 256 for the end of a document."""
 
     vocab_size, eos_id = 257, 256
+    unscored_id: int | None = None
 
     def encode(self, text: str) -> list[int]:
         return list(text.encode())
@@ -56,8 +61,32 @@ class ByteTokenizer:
         return json.dumps({"builtin": "bytes"})
 
 
+class DnaTokenizer(ByteTokenizer):
+    """A, C, G and T are 0 to 3 in either case. N and the other ambiguous letters are 4."""
+
+    vocab_size, eos_id, unscored_id = 6, 5, 4
+    _IDS = bytes.maketrans(b"ACGTUNRYSWKMBDHV", bytes([0, 1, 2, 3, 3, *[4] * 11]))
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0].tolist()
+
+    def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        for stray in filter(None, map(NOT_DNA.search, texts)):
+            raise UserError(f"{stray[0]!r} is not a base; the dna tokenizer reads FASTA or bases")
+        letters = (text.encode().upper().translate(self._IDS, b" \t\r\n") for text in texts)
+        return [np.frombuffer(ids, np.uint8) for ids in letters]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join("ACGTN"[i] for i in ids if i < self.eos_id)
+
+    def to_json(self) -> str:
+        return json.dumps({"builtin": "dna"})
+
+
 class LibraryTokenizer:
     """Any tokenizer.json of the `tokenizers` library."""
+
+    unscored_id: int | None = None
 
     def __init__(self, definition: str, source: object) -> None:
         try:
@@ -117,11 +146,11 @@ def numerals(count: int) -> Tokenizer:
     return LibraryTokenizer(json.dumps(definition), "numerals")
 
 
-BUILTIN = {"bytes": ByteTokenizer}
+BUILTIN = {"bytes": ByteTokenizer, "dna": DnaTokenizer}
 
 
 def open_tokenizer(name: str | epath.Path) -> Tokenizer:
-    """`bytes`, `gpt2`, a tokenizer.json, or a folder that holds one."""
+    """`bytes`, `dna`, `gpt2`, a tokenizer.json, or a folder that holds one."""
     if isinstance(name, str) and name in BUILTIN:
         return BUILTIN[name]()
     path = download("openai-community/gpt2", FILE_NAME) if name == "gpt2" else epath.Path(name)

@@ -7,6 +7,7 @@ import grain
 from based_jax.config.schema import Config
 from based_jax.data import tokenizers
 from based_jax.data.batches import Batch, HeldOut, Sequences, stack, training_rows
+from based_jax.data.labelled import LabelledData
 from based_jax.data.sources import open_source
 from based_jax.data.task_data import TaskData
 from pallas_kernels.errors import UserError
@@ -30,7 +31,9 @@ class TextData:
             )
         groups = [(path,) for path in data.train] if data.weights else [data.train]
         sources = [open_source(paths, tokenizer, text_field=data.text_field) for paths in groups]
-        streams = [training_rows(source, data, vocab_size) for source in sources]
+        streams = [
+            training_rows(source, data, vocab_size, tokenizer.unscored_id) for source in sources
+        ]
         for stream in streams:
             stream[0]  # Foreign token files may hold ids that this model lacks.
         self.stream = grain.MapDataset.mix(streams, data.weights) if data.weights else streams[0]
@@ -45,7 +48,7 @@ class TextData:
         for split, paths in ("validation", data.eval), ("test", data.test):
             if paths or (split == "validation" and not data.train):
                 source = open_source(paths, tokenizer, text_field=data.text_field, held_out=True)
-                sequences = Sequences(source, data, vocab_size)
+                sequences = Sequences(source, data, vocab_size, tokenizer.unscored_id)
                 self.held_out[split] = HeldOut(
                     sequences, tokenizer.eos_id, config.train.eval_tokens
                 )
@@ -54,8 +57,10 @@ class TextData:
         return stack([self.stream[step * self._batch_size + row] for row in rows])
 
 
-TrainingData = TextData | TaskData
+TrainingData = TextData | TaskData | LabelledData
 
 
 def open_data(config: Config) -> TrainingData:
-    return TextData(config) if config.task is None else TaskData(config)
+    if config.task is not None:
+        return TaskData(config)
+    return LabelledData(config) if config.data.classes else TextData(config)

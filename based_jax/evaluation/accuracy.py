@@ -1,4 +1,4 @@
-"""Accuracy on a synthetic task."""
+"""Accuracy on a synthetic task, or of a classifier."""
 
 from typing import Any
 
@@ -26,6 +26,19 @@ def accuracy(
         sets.append(settings | {"loss": float(losses.mean())} | task.score(examples, predictions))
     means = {key: float(np.mean([s[key] for s in sets])) for key in ("accuracy", "loss")}
     return means | {"sets": sets}
+
+
+def classify(
+    model: LanguageModel, examples: Examples, mesh: Mesh, batch_size: int
+) -> dict[str, Any]:
+    """With `majority`, the accuracy of always naming these examples' commonest class."""
+    predictions, losses = predict(model, examples, mesh, batch_size)
+    return {
+        "accuracy": float((predictions == examples.answers).mean()),
+        "loss": float(losses.mean()),
+        "majority": float(np.bincount(examples.answers[:, 0]).max() / len(predictions)),
+        "examples": len(predictions),
+    }
 
 
 def predict(

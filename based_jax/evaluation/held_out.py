@@ -1,13 +1,14 @@
-"""A run's scores on its own held-out data, whether that is text or a task."""
+"""A run's scores on its own held-out data, whatever its kind."""
 
 from typing import Any, Literal
 
 from jax.sharding import Mesh
 
 from based_jax.config.schema import TrainConfig
+from based_jax.data.labelled import LabelledData
 from based_jax.data.task_data import TaskData
 from based_jax.data.training_data import TrainingData
-from based_jax.evaluation.accuracy import accuracy
+from based_jax.evaluation.accuracy import accuracy, classify
 from based_jax.evaluation.perplexity import perplexity
 from based_jax.model.language_model import LanguageModel
 
@@ -23,4 +24,9 @@ def held_out_scores(
     rows = settings.batch_size // settings.microbatches
     if isinstance(data, TaskData):
         return accuracy(model, data, split, mesh, rows)
-    return perplexity(model, data.held_out[split], mesh, rows) if split in data.held_out else {}
+    if split not in data.held_out:
+        return {}
+    if isinstance(data, LabelledData):
+        truncated = data.truncated.get(split, data.truncated["train"])
+        return classify(model, data.held_out[split], mesh, rows) | {"truncated": truncated}
+    return perplexity(model, data.held_out[split], mesh, rows)

@@ -83,7 +83,7 @@ def prefill(model: LanguageModel, rows: Sequence[np.ndarray], room: int) -> tupl
     for index, row in enumerate(rows):
         # Padded on the left, so that every row's last token is in the last column.
         tokens[index, -len(row) :], segment_ids[index, -len(row) :] = row, 1
-    state = _init_state(model, len(rows), length + room)
+    state = empty_state(model, len(rows), length + room)
     for start in range(0, length, PREFILL_PIECE):
         piece = np.s_[:, start : start + PREFILL_PIECE]
         logits, state = prefill_piece(model, state, tokens[piece], segment_ids[piece])
@@ -124,7 +124,7 @@ def decode(
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _init_state(model: LanguageModel, batch_size: int, max_length: int) -> State:
+def empty_state(model: LanguageModel, batch_size: int, max_length: int) -> State:
     return jax.tree.map(lambda x: constrain(x, "batch"), model.init_state(batch_size, max_length))
 
 

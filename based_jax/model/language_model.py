@@ -1,5 +1,6 @@
 """The language model."""
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -76,11 +77,13 @@ class LanguageModel(nnx.Module):
         segment_ids: ArrayLike | None = None,
         remat: Remat = "none",
         dropout_key: jax.Array | None = None,
+        wrap_block: Callable[[Callable], Callable] = lambda run: run,
     ) -> tuple[jax.Array, State | None]:
         """The features [batch, time, width] that the head reads, and the new state.
 
         `remat` trades time for memory under `grad`: each block keeps everything (`none`), its
         projections' outputs (`matmuls`), or its input alone (`full`). Dropout needs a key.
+        Outside `jit`, `wrap_block=jax.jit` compiles each kind of block once, not each layer.
         """
         if state is not None and len(state.layers) != len(self.blocks):
             raise UserError("the state is another model's; make one with this model's init_state")
@@ -93,7 +96,7 @@ class LanguageModel(nnx.Module):
         run = Block.__call__
         if remat != "none":
             run = jax.checkpoint(run, policy=_KEPT_FOR_BACKWARD[remat])
-        states = []
+        run, states = wrap_block(run), []
         for index, block in enumerate(self.blocks):
             h = constrain(h, "batch", "time", None)
             key = None if dropout_key is None else jax.random.fold_in(dropout_key, index)

@@ -110,3 +110,24 @@ def test_constructions(tmp_path):
     for witness in result["witnesses"]:
         assert witness["outputs"][0] == witness["outputs"][1]
         assert witness["answers"][0] != witness["answers"][1]
+
+
+@pytest.mark.slow
+def test_language_modeling(tmp_path):
+    text = write_text(tmp_path)
+    flags = [f"--{name}={text}" for name in ("data", "eval_data", "test_data")]
+    assert smoke("language_modeling", tmp_path, *flags)["finished"]
+    assert (tmp_path / "table1.md").read_text().count("\n") == 2 + 3
+    assert "On the slice" in (tmp_path / "table6.md").read_text()
+
+
+@pytest.mark.slow
+def test_dna(tmp_path):
+    rng = np.random.default_rng(0)
+    (tmp_path / "a.fa").write_text(">a\n" + "".join(rng.choice(list("ACGT"), 4000)))
+    rows = (f"{''.join(rng.choice(list('ACGT'), 20))},{n % 2}\n" for n in range(80))
+    (tmp_path / "a.csv").write_text("sequence,label\n" + "".join(rows))
+    flags = f"--fasta={tmp_path / 'a.fa'}", f"--labelled={tmp_path / 'a.csv'}"
+    result = smoke("dna", tmp_path / "out", *flags)
+    assert result["base_frequency_perplexity"] == pytest.approx(4, abs=0.1)
+    assert result["classifiers"][0]["examples"] > 0

@@ -32,10 +32,11 @@ Scorer = Callable[..., dict[str, Any]]
 
 
 class Point(NamedTuple):
-    """A config, and the labels that tell it from the others."""
+    """A config, and the labels that tell it from the others. If `once`, it gets one seed only."""
 
     labels: dict[str, Any]
     config: Config
+    once: bool = False
 
 
 class _Preempted(Exception):
@@ -104,7 +105,7 @@ class Sweep:
         """The point's runs, as far as the finished ones determine them."""
         rates = self.rates or [point.config.optimizer.learning_rate]
         search = [with_trial(point.config, rate, self.seeds[0]) for rate in rates]
-        if any(run_id(config) not in done for config in search):
+        if point.once or any(run_id(config) not in done for config in search):
             return search
         rate = best_rate([done[run_id(config)] for config in search])
         return search + [with_trial(point.config, rate, seed) for seed in self.seeds[1:]]

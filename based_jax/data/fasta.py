@@ -1,0 +1,113 @@
+"""FASTA records as documents: whole, or cut to the intervals of a BED file."""
+
+import collections
+import hashlib
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from etils import epath
+
+from based_jax.data.text_files import Progress, numbered_lines
+from based_jax.data.tokenizers import NOT_DNA
+from pallas_kernels.errors import UserError
+
+SUFFIXES = ("fa", "fasta", "fna", "fas")
+LINES_AT_ONCE = 4096
+
+
+class Interval(NamedTuple):
+    """From 0, with the end left out. `line` is its place in the BED file."""
+
+    start: int
+    end: int
+    line: int
+
+
+class Regions:
+    """A BED file's intervals: all, or those whose fourth column is `split`. Strand is not read."""
+
+    def __init__(self, path: epath.Path, split: str | None = None) -> None:
+        if path.is_dir() or not path.exists():
+            raise UserError(f"no BED file {path}; check the path")
+        self.path, self.intervals = path, collections.defaultdict[str, list[Interval]](list)
+        splits, begun = set(), False
+        for number, line in numbered_lines(path):
+            cells = _cells(line)
+            if cells[0].startswith("#") or cells[0] in ("track", "browser"):
+                continue
+            numbers = [int(cell) for cell in cells[1:3] if cell.isdecimal() and len(cell) < 19]
+            if not begun and not any(re.fullmatch(r"[-+\d.,]+", cell) for cell in cells[1:3]):
+                continue  # A title or a header.
+            if len(numbers) < 2 or numbers[0] >= numbers[1]:
+                raise UserError(
+                    f"{path}, line {number}: not a name, a start and a later end; mend or drop it"
+                )
+            begun = True
+            splits.update(cells[3:4])
+            if split is None or cells[3:4] == [split]:
+                self.intervals[cells[0]].append(Interval(*numbers, number))  # type: ignore[call-arg]
+        if not self.intervals:
+            among = f" of {split}; its fourth column has {sorted(splits)[:8]}" if split else ""
+            raise UserError(f"{path} has no intervals{among}")
+
+    def fingerprint(self) -> str:
+        spans = [(name, [i[:2] for i in intervals]) for name, intervals in self.intervals.items()]
+        return hashlib.sha256(repr(spans).encode()).hexdigest()[:16]
+
+    def cut(self, path: epath.Path, progress: Progress) -> Iterator[Iterable[str]]:
+        """In the order of the FASTA's records, one of which is in memory at a time."""
+        unmet = set(self.intervals)
+        for name, blocks in records(path, progress):
+            if name in self.intervals:
+                if name not in unmet:
+                    raise UserError(f"{path} has two records called {name}; rename one")
+                unmet.remove(name)
+                bases = "".join(blocks)
+                for start, end, line in self.intervals[name]:
+                    if end > len(bases):
+                        raise UserError(
+                            f"{self.path}, line {line}: {name} has only {len(bases):,} bases; "
+                            "is it for another assembly?"
+                        )
+                    yield [bases[start:end]]
+        for name in sorted(unmet):
+            line = self.intervals[name][0].line
+            raise UserError(
+                f"{self.path}, line {line}: {path} has no record {name}; match the names"
+            )
+
+
+def records(path: epath.Path, progress: Progress) -> Iterator[tuple[str, Iterator[str]]]:
+    """Each record's name, and its bases in blocks that must be read before the next record."""
+    header, name = 0, None
+
+    def record_of(numbered: tuple[int, str]) -> tuple[int, str | None]:
+        nonlocal header, name
+        if numbered[1].lstrip().startswith(">"):
+            header, name = numbered[0], [*numbered[1].lstrip()[1:].split(), ""][0]
+        return header, name
+
+    lines = (pair for pair in numbered_lines(path, progress) if not pair[1].startswith((";", "#")))
+    for (_, found), group in itertools.groupby(lines, record_of):
+        number, _ = next(group)
+        if found is None:
+            raise UserError(f"{path}, line {number}: text before any > header; is it FASTA?")
+        yield found, _blocks(path, group)  # noqa: B031
+
+
+def _blocks(path: epath.Path, lines: Iterator[tuple[int, str]]) -> Iterator[str]:
+    while batch := list(itertools.islice(lines, LINES_AT_ONCE)):
+        bases = "".join("".join(line for _, line in batch).split())
+        if stray := NOT_DNA.search(bases):
+            number = next(number for number, line in batch if stray[0] in line)
+            raise UserError(f"{path}, line {number}: {stray[0]!r} is not a base; mend it")
+        yield bases
+
+
+def _cells(line: str) -> list[str]:
+    """BED has tabs or spaces; a spreadsheet may have saved it with semicolons or commas."""
+    first = re.search(r"[\t;, ]", line.strip())
+    separator = first[0].strip() or None if first else None
+    return [cell.strip().strip('"') for cell in line.split(separator)]

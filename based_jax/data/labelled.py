@@ -1,0 +1,104 @@
+"""Sequences with classes, for fine-tuning a classifier through the same trainer.
+
+The head is the model's own: class c is the c-th spare row past the tokenizer's ids, and is due at
+an end-of-document token after the sequence.
+"""
+
+import sys
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import grain
+import numpy as np
+from etils import epath
+
+from based_jax import storage
+from based_jax.config.schema import Config
+from based_jax.data import records, text_files, tokenizers
+from based_jax.data.batches import Batch
+from based_jax.data.task_data import rows_of
+from based_jax.tasks.base import IGNORED, Examples
+from pallas_kernels.errors import UserError
+
+HELD_OUT_ONE_IN = 10
+
+
+class LabelledData:
+    """Without `data.eval`, one training sequence in ten is held out, by a hash of its tokens."""
+
+    def __init__(self, config: Config) -> None:
+        data = config.data
+        self.tokenizer = tokenizer = tokenizers.open_tokenizer(data.tokenizer)
+        if not data.train or data.weights:
+            raise UserError("data.classes needs --data, a table or a folder, and no data.weights")
+        self.truncated: dict[str, int] = {}
+        train = self._read(config, "train", data.train)
+        tests = data.test or [p for p in data.train if (storage.resolve(p) / "test").is_dir()]
+        self.held_out = {"test": self._read(config, "test", tests)} if tests else {}
+        if data.eval:
+            self.held_out["validation"] = self._read(config, "validation", data.eval)
+        else:
+            # Repeats of a sequence then fall on the same side.
+            held = np.array([zlib.crc32(row) % HELD_OUT_ONE_IN == 0 for row in train.tokens])
+            if held.all() or not held.any():
+                raise UserError("there are too few sequences to hold some out; give --eval_data")
+            self.held_out["validation"] = Examples(*(x[held] for x in train))
+            train = Examples(*(x[~held] for x in train))
+        self._train, self._batch_size = train, config.train.batch_size
+        self._order = grain.MapDataset.range(len(train.tokens)).seed(data.seed).shuffle().repeat()
+        self.shapes = [(data.length, 1)]
+        self.fingerprints = {
+            "tokenizer": tokenizers.fingerprint(tokenizer),
+            "data": f"{zlib.crc32(train.tokens, zlib.crc32(train.labels)):08x}",
+        }
+
+    def batch(self, step: int, rows: Sequence[int]) -> Batch:
+        index: Any = [self._order[step * self._batch_size + row] for row in rows]
+        return rows_of(Examples(*(x[index] for x in self._train)), range(len(index)))
+
+    def _read(self, config: Config, split: str, paths: Sequence[str]) -> Examples:
+        examples, self.truncated[split] = read_examples(config, self.tokenizer, paths, split)
+        return examples
+
+
+def read_examples(
+    config: Config, tokenizer: tokenizers.Tokenizer, paths: Sequence[str], split: str
+) -> tuple[Examples, int]:
+    """The examples, and how many lost their end to `data.length`."""
+    classes, length = [str(name) for name in config.data.classes], config.data.length
+    if (needed := tokenizer.vocab_size + len(classes)) > config.model.vocab_size:
+        raise UserError(f"{len(classes)} classes need model.vocab_size of at least {needed}")
+    found = [entry for path in paths for entry in _entries(config, storage.resolve(path), split)]
+    tokens = np.full((len(found), length), tokenizer.eos_id, np.int32)
+    labels, truncated = np.full_like(tokens, IGNORED), 0
+    for row, (place, text, label) in enumerate(found):
+        if str(label).strip() not in classes:
+            names = sorted({str(entry[2]).strip() for entry in found})[:8]
+            raise UserError(f"{place}: {label!r} is not in data.classes; the data has {names}")
+        if not isinstance(text, str) or not text.strip():
+            raise UserError(f"{place}: the sequence is empty or not text; mend or drop it")
+        try:
+            ids = tokenizer.encode(text.strip())
+        except UserError as error:
+            raise UserError(f"{place}: {error}") from None
+        kept = min(len(ids), length - 1)
+        tokens[row, :kept], truncated = ids[:kept], truncated + (kept < len(ids))
+        labels[row, kept] = tokenizer.vocab_size + classes.index(str(label).strip())
+    if truncated:
+        print(f"WARNING: {truncated} {split} sequences were cut to data.length.", file=sys.stderr)
+    return Examples(tokens, labels), truncated
+
+
+def _entries(config: Config, path: epath.Path, split: str) -> Iterator[tuple[Any, Any, Any]]:
+    """A table's rows; or as Genomic Benchmarks has them, a folder for each class of a file each."""
+    if not path.is_dir():
+        fields = [[config.data.text_field, "sequence"], [config.data.label_field]]
+        yield from ((place, *values) for place, values in records.read_fields(path, fields))
+        return
+    part = path / ("train" if split == "train" else "test")
+    files = sorted((part if part.is_dir() else path).glob("*/*"))
+    files = [f for f in files if not f.name.startswith(".") and not f.parent.name.startswith(".")]
+    if not files or any(file.is_dir() for file in files):
+        raise UserError(f"{path} must hold a folder for each class, with a file for each sequence")
+    yield from ((file, text_files.whole_text(file), file.parent.name) for file in files)

@@ -1,0 +1,105 @@
+"""Tables of records as people save them: JSONL, or CSV with any usual separator."""
+
+import csv
+import io
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from etils import epath
+
+from based_jax.data import text_files
+from pallas_kernels.errors import UserError
+
+JSON_SUFFIXES = ("jsonl", "ndjson", "json")
+SEPARATORS = ",;\t"
+# A spreadsheet may put a title, or `sep=;`, above the header.
+HEADER_WITHIN = 10
+Fields = Sequence[Sequence[str]]
+"""For each wanted field, the names that it may have, the preferred first."""
+
+
+def find(names: Sequence[str], among: Iterable[str], place: object) -> str | None:
+    """The first of `names` that is there, as it is spelt there, which may be in another case."""
+    among = list(among)
+    for name in names:
+        alike = [other for other in among if other.strip().lower() == name.lower()]
+        if len(alike) == 1 or alike.count(name) == 1:
+            return name if name in alike else alike[0]
+        if alike:
+            raise UserError(f"{place}: more than one field is called {name!r}; rename the others")
+    return None
+
+
+def json_records(
+    path: epath.Path, progress: text_files.Progress = int
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each line's number and object."""
+    for number, line in text_files.numbered_lines(path, progress):
+        try:
+            record = json.loads(line)
+            if not isinstance(record, dict):
+                raise ValueError("it is not an object")
+            if "\\ud" in line or "\\uD" in line:
+                # JSON can spell half of a surrogate pair, which is not text.
+                json.dumps(record, ensure_ascii=False).encode()
+        except (ValueError, RecursionError) as error:
+            cause = f"{error.msg} at column {error.colno}" if hasattr(error, "colno") else error  # type: ignore[union-attr]
+            raise UserError(
+                f"{path}, line {number}: {cause}; each line must be a JSON object"
+            ) from None
+        yield number, record
+
+
+def read_fields(path: epath.Path, fields: Fields) -> list[tuple[str, list[Any]]]:
+    """Each record's place in the file, and its values of `fields`."""
+    if path.is_dir() or not path.exists():
+        raise UserError(f"no file {path}; check the path")
+    read = _json_fields if text_files.suffix_of(path) in JSON_SUFFIXES else _csv_fields
+    rows = [(f"{path}, line {number}", values) for number, values in read(path, fields)]
+    if not rows:
+        raise UserError(f"{path} holds no records; give data that does")
+    return rows
+
+
+def _json_fields(path: epath.Path, fields: Fields) -> Iterator[tuple[int, list[Any]]]:
+    for number, record in json_records(path):
+        keys = [find(names, record, f"{path}, line {number}") for names in fields]
+        if None in keys:
+            missing = " or ".join(fields[keys.index(None)])
+            raise UserError(f"{path}, line {number}: no {missing} among {list(record)[:8]}")
+        yield number, [record[key] for key in keys if key is not None]
+
+
+def _csv_fields(path: epath.Path, fields: Fields) -> Iterator[tuple[int, list[Any]]]:
+    csv.field_size_limit(text_files.MAX_RECORD_CHARACTERS)
+    lines = io.StringIO(text_files.whole_text(path), newline=None).readlines()
+    start, separator, header, columns = _header(path, lines, fields)
+    reader, number = csv.reader(lines[start:], delimiter=separator, strict=True), start + 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                if len(cells) < len(header) or any(cells[len(header) :]):
+                    raise csv.Error(f"{len(cells)} cells under {len(header)} headings")
+                yield number, [cells[column] for column in columns]
+            number = start + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {number}: {error}; check its quotes and separators"
+        ) from None
+
+
+def _header(path: epath.Path, lines: list[str], fields: Fields) -> tuple[int, str, list, list]:
+    """The header's line number, separator and cells, and the column of each field."""
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    for number, line in itertools.islice(filled, HEADER_WITHIN):
+        for separator in SEPARATORS:
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            keys = [find(names, cells, f"{path}, line {number}") for names in fields]
+            if None not in keys:
+                return number, separator, cells, [cells.index(key) for key in keys]  # type: ignore[arg-type]
+    wanted = " and ".join(" or ".join(names) for names in fields)
+    raise UserError(
+        f"{path} has no header with {wanted} in its first {HEADER_WITHIN} lines; add one"
+    )

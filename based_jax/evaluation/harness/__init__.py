@@ -1,0 +1,1 @@
+"""lm-evaluation-harness, which needs the `eval` extra."""

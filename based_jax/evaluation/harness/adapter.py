@@ -1,0 +1,77 @@
+"""Our models as the harness wants them."""
+
+import collections
+import json
+from typing import Any
+
+from lm_eval import utils
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
+
+from based_jax.config.schema import MeshConfig
+from based_jax.evaluation.text_model import TextModel
+from based_jax.mesh import make_mesh
+from pallas_kernels.errors import UserError
+
+DEFAULT_NEW_TOKENS = 256
+
+
+class HarnessModel(TemplateLM):
+    """Pass it as `model` to `lm_eval.simple_evaluate`. It reads at most `max_length` tokens."""
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        *,
+        max_length: int = 2048,
+        batch_size: int = 8,
+        mesh: Any = None,
+    ) -> None:
+        super().__init__()
+        self.text = TextModel(
+            model, tokenizer, mesh or make_mesh(MeshConfig()), max_length, batch_size
+        )
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.text.tokenizer.eos_id
+
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
+        tokenizer = self.text.tokenizer
+        return (tokenizer.encode if add_special_tokens is False else tokenizer.encode_prompt)(
+            string
+        )
+
+    def _loglikelihood_tokens(self, requests: list, **_: Any) -> list[Any]:
+        return list(map(tuple, self.text.score([request[1:] for request in requests])))
+
+    def loglikelihood_rolling(self, requests: list, disable_tqdm: bool = False) -> list[float]:
+        windows = [
+            (index, utils.make_disjoint_window(window))
+            for index, request in enumerate(requests)
+            for window in utils.get_rolling_token_windows(
+                self.tok_encode(request.args[0], False), self.eot_token_id, self.text.length, 1
+            )
+        ]
+        totals, scores = [0.0] * len(requests), self.text.score([pair for _, pair in windows])
+        for (index, _), score in zip(windows, scores, strict=True):
+            totals[index] += score.log_likelihood
+        return totals
+
+    def generate_until(self, requests: list, disable_tqdm: bool = False) -> list[str]:
+        alike, texts = collections.defaultdict(list), {}
+        for index, request in enumerate(requests):
+            alike[json.dumps(request.args[1], sort_keys=True)].append(index)
+        for settings, indices in alike.items():
+            options: Any = dict(normalize_gen_kwargs(json.loads(settings), DEFAULT_NEW_TOKENS))
+            until, count, _ = map(options.pop, ("until", "max_gen_toks", "do_sample"))
+            for name in options.keys() - {"temperature", "top_k", "top_p"}:
+                raise UserError(f"the task generates with {name}, which is not implemented")
+            prompts = [requests[index].args[0] for index in indices]
+            texts.update(
+                zip(indices, self.text.complete(prompts, until, count, **options), strict=True)
+            )
+        return [texts[index] for index in range(len(requests))]

@@ -1,0 +1,99 @@
+"""A model with its tokenizer, for evaluations that deal in text."""
+
+import collections
+import dataclasses
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+from tqdm import tqdm
+
+from based_jax import hosts
+from based_jax.data.tokenizers import Tokenizer
+from based_jax.evaluation.scoring import Ids, Score, score_continuations
+from based_jax.mesh import BatchLayout
+from based_jax.model.generation import cast_for_inference, generate
+from based_jax.model.language_model import LanguageModel
+from pallas_kernels.errors import UserError
+
+
+@dataclasses.dataclass
+class TextModel:
+    """Reads at most `length` tokens: a longer input loses its start, and `truncated` counts it."""
+
+    model: LanguageModel
+    tokenizer: Tokenizer
+    mesh: Mesh
+    length: int
+    batch_size: int
+    truncated: int = 0
+
+    def score(self, pairs: Sequence[tuple[Ids, Ids]]) -> list[Score]:
+        fitted = []
+        for context, continuation in pairs:
+            if len(continuation) > self.length:
+                raise UserError(
+                    f"an answer has {len(continuation)} tokens, and the model reads "
+                    f"{self.length}; raise --length"
+                )
+            fitted.append((self._last(context, self.length + 1 - len(continuation)), continuation))
+        return score_continuations(self.model, fitted, self.mesh, self.batch_size)
+
+    def prompt_room(self, max_new_tokens: int) -> int:
+        if max_new_tokens >= self.length:
+            raise UserError(
+                f"{max_new_tokens} new tokens leave no room for a prompt in {self.length}; "
+                "raise --length"
+            )
+        return self.length - max_new_tokens
+
+    def complete(
+        self, prompts: Sequence[str], until: Sequence[str], max_new_tokens: int, **sampling: Any
+    ) -> list[str]:
+        """Each prompt's continuation, cut before the first of `until` or the end of the text."""
+        room, tokenizer, until = (
+            self.prompt_room(max_new_tokens),
+            self.tokenizer,
+            [*filter(None, until)],
+        )
+        rows = [self._last(tokenizer.encode_prompt(prompt), room) for prompt in prompts]
+        # Only to stop early; the text is cut afterwards.
+        stops = [
+            t for t in range(tokenizer.vocab_size) if tokenizer.decode([t]).startswith((*until,))
+        ]
+        options = {"stop_tokens": [tokenizer.eos_id, *stops], "vocab_size": tokenizer.vocab_size}
+        # A sample's key comes from its own prompt, so that no other prompt changes it.
+        sampled = sampling.get("temperature", 0) > 0
+        size = (
+            1
+            if sampled
+            else BatchLayout.holding(min(self.batch_size, len(rows)), self.mesh).batch_size
+        )
+        order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
+        model, texts, repeats = cast_for_inference(self.model), {}, collections.Counter[str]()
+        for start in tqdm(range(0, len(rows), size), "generating", disable=not hosts.is_first()):
+            batch = order[start : start + size]
+            repeats[prompt := prompts[batch[0]]] += 1
+            key = jax.random.key(zlib.crc32(prompt.encode(), repeats[prompt]))
+            filled = [rows[batch[i % len(batch)]] for i in range(size)]
+            new_ids = generate(
+                model, filled, max_new_tokens=max_new_tokens, key=key, **options, **sampling
+            )
+            for index, ids in zip(batch, new_ids, strict=False):
+                texts[index] = _cut(self._decoded_after(rows[index], ids), until)
+        return [texts[index] for index in range(len(rows))]
+
+    def _decoded_after(self, prompt: Ids, ids: Ids) -> str:
+        """Alone, a SentencePiece tokenizer would drop the leading space."""
+        before, whole = (self.tokenizer.decode([*prompt[-8:], *x]) for x in ([], ids))
+        return whole[len(before) :] if whole.startswith(before) else self.tokenizer.decode(ids)
+
+    def _last(self, ids: Ids, count: int) -> Ids:
+        self.truncated += len(ids) > count
+        return ids[-count:]
+
+
+def _cut(text: str, until: Sequence[str]) -> str:
+    return text[: min((text.index(stop) for stop in until if stop in text), default=len(text))]

@@ -1,0 +1,12 @@
+# Transformer++ near the paper's 46.2M parameters for DNA. The paper does not give its shape.
+model:
+  vocab_size: 16
+  width: 512
+  layers: [attention]
+  depth: 16
+  mixers:
+    attention: {heads: 8, rotary_fraction: 0.5}
+  mlp_width: 1200
+  dtype: bfloat16
+data: {tokenizer: dna, length: 1024}
+train: {steps: 19_074, batch_size: 512, remat: full, eval_tokens: 16_000_000}

@@ -1,0 +1,154 @@
+"""Pretrains on a genome, and fine-tunes a classifier, each beside its simplest baseline."""
+
+import dataclasses
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+from absl import flags
+from etils import epath
+
+from based_jax import load_config, storage
+from based_jax.config.loading import from_fields
+from based_jax.config.schema import Config
+from based_jax.data import fasta, prepare, tokenizers
+from based_jax.data.sources import open_source
+from based_jax.data.training_data import TextData
+from based_jax.training.loop import train
+from based_jax.training.sweeps import rows as sweep_rows
+from based_jax.training.sweeps.runner import Point, Sweep
+from experiments import program
+from pallas_kernels.errors import UserError
+
+Row = dict[str, Any]
+SHARES = {"train": (0, 0.9), "valid": (0.9, 0.95), "test": (0.95, 1)}
+TOKENS_A_STEP = 1 << 19
+
+
+class Scale(NamedTuple):
+    presets: list[str]
+    lengths: list[int]
+    changes: list[str]
+    rates: list[float]
+    fine_tuning: list[str]
+
+
+_SMALL = ["model.dtype=float32", "model.mlp_width=null", "model.depth=3", "train.remat=none"]
+_SMALL += ["model.mixers.taylor.heads=1", "model.mixers.window={heads: 1, window: 16}"]
+SCALES = {
+    "smoke": Scale(
+        ["dna_1k"],
+        [32],
+        [*_SMALL, "model.width=8", "train.steps=2", "train.batch_size=2", "train.eval_tokens=64"],
+        [3e-3],
+        ["train.steps=2", "train.batch_size=4", "data.length=32"],
+    ),
+    "laptop": Scale(
+        ["dna_1k"],
+        [512],
+        [*_SMALL, "model.width=32", "train.steps=500", "train.batch_size=8"],
+        [5e-3],
+        [
+            "train.steps=400",
+            "train.batch_size=16",
+            "data.length=512",
+            "optimizer.learning_rate=2e-3",
+        ],
+    ),
+    "paper": Scale(
+        ["dna_1k", "dna_transformer", "dna_mamba"],
+        [1024, 4096, 8192],
+        [],
+        [3e-4, 8e-4, 2e-3],
+        [
+            "train.steps=4000",
+            "train.batch_size=128",
+            "data.length=1024",
+            "optimizer.learning_rate=6e-4",
+        ],
+    ),
+}
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("fasta", None, "The genome.", values, required=True)
+    text = (
+        "Intervals marked train, valid and test. Without it, each record's last tenth is held out."
+    )
+    flags.DEFINE_string("bed", None, text, values)
+    text = "Sequences to classify: a CSV or a Genomic Benchmarks folder."
+    flags.DEFINE_string("labelled", None, text, values)
+    flags.DEFINE_list("classes", ["0", "1"], "Their labels.", values)
+
+
+def run(values: flags.FlagValues, workdir: epath.Path) -> Row:
+    scale, genome = SCALES[values.scale], storage.resolve(values.fasta)
+    bed = storage.resolve(values.bed) if values.bed else split_each_record(genome, workdir)
+    for split in SHARES:
+        regions = fasta.Regions(bed, split)
+        prepare.prepare([genome], workdir / split, tokenizers.DnaTokenizer(), regions=regions)
+    keys = {"data.train": "train", "data.eval": "valid", "data.test": "test"}
+    data = [f"{key}={json.dumps([str(workdir / split)])}" for key, split in keys.items()]
+    points = [
+        Point(
+            {"preset": preset, "length": length},
+            load_config(preset, [*sizes, *scale.changes, *data]),
+        )
+        for preset in scale.presets
+        for length in scale.lengths
+        for sizes in [(f"data.length={length}", f"train.batch_size={TOKENS_A_STEP // length}")]
+    ]
+    rows, finished = Sweep(points, scale.rates).run(workdir)
+    if not finished:
+        raise UserError("the pretraining was stopped; run the same command to go on")
+    sweep_rows.write_rows(workdir / "rows.jsonl", rows)
+    result = {
+        "rows": sweep_rows.summary(rows),
+        "base_frequency_perplexity": baseline(points[0].config),
+    }
+    if values.labelled:
+        shortest = [
+            r for r, *_ in sweep_rows.chosen(rows) if r["point"]["length"] == scale.lengths[0]
+        ]
+        result["classifiers"] = [fine_tune(row, values, workdir) for row in shortest if row["test"]]
+    return result
+
+
+def split_each_record(genome: epath.Path, workdir: epath.Path) -> epath.Path:
+    sizes = [(name, sum(map(len, blocks))) for name, blocks in fasta.records(genome, int)]
+    lines = [
+        f"{name}\t{int(start * size)}\t{int(end * size)}\t{split}\n"
+        for name, size in sizes
+        for split, (start, end) in SHARES.items()
+        if int(start * size) < int(end * size)
+    ]
+    storage.write_atomically(workdir / "splits.bed", "".join(lines))
+    return workdir / "splits.bed"
+
+
+def baseline(config: Config) -> float:
+    """The perplexity of the training bases' frequencies, on the models' test tokens."""
+    data = TextData(config)
+    source, held_out = open_source(config.data.train, data.tokenizer), data.held_out["test"]
+    counts = np.zeros(data.tokenizer.vocab_size)
+    for start in range(0, len(source), TOKENS_A_STEP):
+        counts += np.bincount(source.tokens(start, start + TOKENS_A_STEP), minlength=len(counts))
+    counts[data.tokenizer.unscored_id] = 0
+    labels = np.concatenate([held_out[index].labels for index in range(len(held_out))])
+    return float(np.exp(-np.log(counts[labels[labels >= 0]] / counts.sum()).mean()))
+
+
+def fine_tune(row: Row, values: flags.FlagValues, workdir: epath.Path) -> Row:
+    pretrained = workdir / "runs" / sweep_rows.run_id(from_fields(Config, row["config"]))
+    changes = [*SCALES[values.scale].fine_tuning, f"train.init_from={json.dumps(str(pretrained))}"]
+    config = load_config(pretrained / "config.yaml", changes)
+    paths: Any = {"train": (values.labelled,), "eval": (), "test": ()}
+    data = dataclasses.replace(config.data, classes=tuple(values.classes), **paths)
+    config, name = dataclasses.replace(config, data=data), row["point"]["preset"]
+    report = train(config, workdir / f"classifier-{name}")
+    keys = ("accuracy", "majority", "examples", "truncated")
+    return {"preset": name} | {key: report[f"eval_{key}"] for key in keys}
+
+
+if __name__ == "__main__":
+    raise SystemExit(program.main("dna", __doc__, run, define_flags))

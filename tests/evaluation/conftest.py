@@ -1,0 +1,27 @@
+import pytest
+from flax import nnx
+
+from based_jax import LanguageModel, ModelConfig, mixers
+from based_jax.config.schema import MeshConfig
+from based_jax.data.tokenizers import ByteTokenizer
+from based_jax.mesh import make_mesh
+from based_jax.pretrained.export import export
+
+
+@pytest.fixture(scope="session")
+def model():
+    settings = {"taylor": mixers.TaylorConfig(1, 4), "attention": mixers.AttentionConfig(2)}
+    config = ModelConfig(257, 16, ("taylor", "attention"), mixers=settings, init_scale=20)
+    return LanguageModel(config, rngs=nnx.Rngs(0))
+
+
+@pytest.fixture(scope="session")
+def mesh():
+    return make_mesh(MeshConfig())
+
+
+@pytest.fixture(scope="session")
+def checkpoint(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("export")
+    export(model, ByteTokenizer(), 64, folder)
+    return f"--checkpoint={folder}"
