@@ -69,7 +69,7 @@ def accuracy(model: LanguageModel, task: Task, tokens: np.ndarray) -> float:
     return float((got == labels)[labels >= 0].mean())
 
 
-def without(model: LanguageModel, layer: int) -> LanguageModel:
+def without(model: Any, layer: int) -> LanguageModel:
     model = nnx.clone(model)
     model.blocks[layer].mixer.out.kernel[...] *= 0
     return model
@@ -87,7 +87,7 @@ def _after_shared_tables(model: LanguageModel, tokens: jax.Array) -> jax.Array:
 
 
 def base_conv_rows(sizes: list[int], count: int) -> Iterator[Row]:
-    def row(name: str, network: Any, inputs: np.ndarray, at: np.ndarray, want: np.ndarray) -> Row:
+    def row(name: str, network: Any, inputs: np.ndarray, at: Any, want: np.ndarray) -> Row:
         shape = {"tokens": inputs.shape[1], "depth": network.depth, "width": network.width}
         right = (network(inputs)[at] == want).all(axis=-1)
         return {"network": name, **shape, "inputs": len(inputs), "accuracy": float(right.mean())}
@@ -100,7 +100,7 @@ def base_conv_rows(sizes: list[int], count: int) -> Iterator[Row]:
         equal, second = (pairs[:, 0] == pairs[:, 1]).all(-1, keepdims=True), np.s_[:, 1]
         yield row(
             f"BaseConv matching, {bits} bits", theory.matching_network(bits), pairs, second, equal
-        )  # type: ignore[arg-type]
+        )
     for pairs_count in (math.isqrt(size) * 2 for size in sizes):
         task = MQAR(4 * pairs_count, 4 * pairs_count, pairs_count)
         tokens, labels = task.sample(count, 0)

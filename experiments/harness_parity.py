@@ -54,7 +54,7 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
             metrics, samples = evaluate_task(model, task, EXAMPLES[values.scale])
             row |= {f"{label}_seconds": time.perf_counter() - start, f"{label}_acc": metrics["acc"]}
             likelihoods.append([response[0] for s in samples for response in s["responses"]])
-        difference = float(abs(np.subtract(*likelihoods)).max())
+        difference = float(abs(np.diff(likelihoods, axis=0)).max())
         rows.append(row | {"examples": len(samples), "largest_difference": difference})
     return {"rows": rows}
 

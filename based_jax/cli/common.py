@@ -1,7 +1,7 @@
 """Flags that several commands share. Commands import JAX only when they run, so help is quick."""
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
@@ -31,7 +31,9 @@ def define_data(values: flags.FlagValues) -> None:
 def with_data(values: flags.FlagValues, config: "Config") -> "Config":
     """`config`, with the text that the flags name."""
     names = {"train": "data", "eval": "eval_data", "test": "test_data"}
-    paths = {key: tuple(p) for key, flag in names.items() if (p := getattr(values, flag, None))}
+    paths: Any = {
+        key: tuple(p) for key, flag in names.items() if (p := getattr(values, flag, None))
+    }
     return dataclasses.replace(config, data=dataclasses.replace(config.data, **paths))
 
 

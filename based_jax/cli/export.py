@@ -57,7 +57,7 @@ def _parse(text: str, config: Any) -> dict[int, Any]:
         )
     kind, names = mixer_of_kind(match[2]).config_class, config.layer_names
     settings = parse_yaml(match[3] or "{}", "--replace")
-    mixers = {}
+    mixers: dict[int, Any] = {}
     for index in map(int, match[1].split(",")):
         old = config.mixers[names[index]] if index < len(names) else None
         mixers[index] = from_fields(kind, inherited_settings(old, kind) | settings, f"{match[2]}.")

@@ -61,7 +61,7 @@ def run_program(
             # absl takes one value a flag; `--set a=1 b=2` gives several.
             if "set" not in values or not values["set"].present or "=" not in extra:
                 raise flags.Error(f"unexpected argument {extra!r}")
-            values["set"].value.append(extra)
+            values.set.append(extra)
     except flags.Error as error:
         return _fail(program, f"{str(error).rstrip('.')}; see {program} --help")
 

@@ -78,6 +78,6 @@ def _numbers(values: flags.FlagValues, name: str, kind: type) -> list[Any]:
     from pallas_kernels.errors import UserError
 
     try:
-        return [kind(text) for text in values[name].value]
+        return [kind(text) for text in getattr(values, name)]
     except ValueError as error:
         raise UserError(f"--{name} takes numbers with commas between: {error}") from None

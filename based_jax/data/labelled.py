@@ -94,7 +94,7 @@ def _entries(config: Config, path: epath.Path, split: str) -> Iterator[tuple[Any
     """A table's rows; or as Genomic Benchmarks has them, a folder for each class of a file each."""
     if not path.is_dir():
         fields = [[config.data.text_field, "sequence"], [config.data.label_field]]
-        yield from ((place, *values) for place, values in records.read_fields(path, fields))
+        yield from records.read_fields(path, fields)
         return
     part = path / ("train" if split == "train" else "test")
     files = sorted((part if part.is_dir() else path).glob("*/*"))

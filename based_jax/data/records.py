@@ -52,12 +52,12 @@ def json_records(
         yield number, record
 
 
-def read_fields(path: epath.Path, fields: Fields) -> list[tuple[str, list[Any]]]:
-    """Each record's place in the file, and its values of `fields`."""
+def read_fields(path: epath.Path, fields: Fields) -> list[Any]:
+    """For each record, a tuple of its place in the file and its values of `fields`."""
     if path.is_dir() or not path.exists():
         raise UserError(f"no file {path}; check the path")
     read = _json_fields if text_files.suffix_of(path) in JSON_SUFFIXES else _csv_fields
-    rows = [(f"{path}, line {number}", values) for number, values in read(path, fields)]
+    rows = [(f"{path}, line {number}", *values) for number, values in read(path, fields)]
     if not rows:
         raise UserError(f"{path} holds no records; give data that does")
     return rows

@@ -68,7 +68,8 @@ def whole_text(path: epath.Path) -> str:
 
 def numbered_lines(path: epath.Path, progress: Progress = int) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, numbered from 1."""
-    number, unfinished, size = 1, [], 0
+    number, size = 1, 0
+    unfinished: list[str] = []
     for block in text_blocks(path, progress):
         *lines, rest = block.split("\n")
         if lines:
@@ -114,7 +115,8 @@ def _plain_blocks(file: IO[bytes], magic: bytes) -> Iterator[bytes]:
 def _zstd_blocks(file: IO[bytes]) -> Iterator[bytes]:
     """Frame by frame, because the library's own reader ends silently at a truncated one."""
     decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-    frame, pending = None, b""
+    frame: Any = None
+    pending = b""
     # Small reads bound what one of them can expand to.
     while data := file.read(4096):
         while data:

@@ -64,7 +64,8 @@ class ByteTokenizer:
 class DnaTokenizer(ByteTokenizer):
     """A, C, G and T are 0 to 3 in either case. N and the other ambiguous letters are 4."""
 
-    vocab_size, eos_id, unscored_id = 6, 5, 4
+    vocab_size, eos_id = 6, 5
+    unscored_id: int | None = 4
     _IDS = bytes.maketrans(b"ACGTUNRYSWKMBDHV", bytes([0, 1, 2, 3, 3, *[4] * 11]))
 
     def encode(self, text: str) -> list[int]:

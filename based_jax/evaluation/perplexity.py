@@ -26,7 +26,7 @@ def perplexity(
     return summarise(total, count)
 
 
-def summarise(total: float, tokens: int) -> dict[str, float]:
+def summarise(total: float, tokens: float) -> dict[str, float]:
     if not tokens:
         raise UserError("the held-out data has no token to score; give other data")
     loss = float(total / tokens)

@@ -31,7 +31,7 @@ def read_questions(
         [prompt_field] if prompt_field else ["prompt", "text"],
         [answer_field] if answer_field else ["answer", "answers", "value"],
     ]
-    found = _squad(path) or [(place, *row) for place, row in records.read_fields(path, fields)]
+    found = _squad(path) or records.read_fields(path, fields)
     questions = []
     for place, prompt, answer in found:
         answers = answer if isinstance(answer, list) else [answer]

@@ -39,7 +39,8 @@ def score_continuations(
     def sizes(prefix: tuple) -> tuple[int, int]:
         return _padded(len(prefix)), max(len(ids) for _, ids in endings[prefix])
 
-    scores, layout = {}, BatchLayout.holding(batch_size, mesh)
+    scores: dict[int, Score] = {}
+    layout = BatchLayout.holding(batch_size, mesh)
     bar = tqdm(None, "scoring", len(pairs), delay=1, disable=not hosts.is_first())
     with bar, jax.set_mesh(mesh):
         model = cast_for_inference(model)

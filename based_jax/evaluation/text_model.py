@@ -63,7 +63,10 @@ class TextModel:
         stops = [
             t for t in range(tokenizer.vocab_size) if tokenizer.decode([t]).startswith((*until,))
         ]
-        options = {"stop_tokens": [tokenizer.eos_id, *stops], "vocab_size": tokenizer.vocab_size}
+        options: Any = {
+            "stop_tokens": [tokenizer.eos_id, *stops],
+            "vocab_size": tokenizer.vocab_size,
+        }
         # A sample's key comes from its own prompt, so that no other prompt changes it.
         sampled = sampling.get("temperature", 0) > 0
         size = (

@@ -114,7 +114,8 @@ class SparseAttention(Attention, kind="sparse", config=SparseConfig):
             ends = jnp.flatnonzero(closes, size=max(1, count // block), fill_value=count + block)
             starts, k, v = ends + 1 - block, k.swapaxes(0, 1), v.swapaxes(0, 1)
             summaries = k[:, starts[:, None] + jnp.arange(block)].sum(axis=2, dtype=jnp.float32)
-            read = jax.checkpoint(lambda query: self._read(*query, k, v, summaries, starts))
+            one = functools.partial(self._read, k=k, v=v, summaries=summaries, starts=starts)
+            read = jax.checkpoint(lambda query: one(*query))
             index = jnp.arange(count - len(q), count)
             return jax.lax.map(read, (q, index, position[index]), batch_size=QUERIES_AT_ONCE)
 

@@ -18,7 +18,6 @@ from based_jax.pretrained.files import CheckpointFiles
 from pallas_kernels.errors import UserError
 
 FORMAT, FORMAT_VERSION = "based-jax export", 1
-FINE_TUNING = {"optimizer": {"learning_rate": 1e-4}, "train": {"steps": 1000, "batch_size": 8}}
 
 
 def export(
@@ -36,8 +35,8 @@ def export(
     fine_tuning = {
         "model": fields,
         "data": {"tokenizer": str(folder), "length": length},
-        "optimizer": FINE_TUNING["optimizer"],
-        "train": {**FINE_TUNING["train"], "init_from": str(folder)},
+        "optimizer": {"learning_rate": 1e-4},
+        "train": {"steps": 1000, "batch_size": 8, "init_from": str(folder)},
     }
     files = {
         "model.safetensors": safetensors.numpy.save(weights),

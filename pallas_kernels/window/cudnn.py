@@ -3,6 +3,8 @@
 It knows nothing of documents or of a partly filled ring, so it takes only plain calls.
 """
 
+from typing import Literal
+
 import jax
 import jax.numpy as jnp
 
@@ -41,7 +43,11 @@ def attend(
 
 
 def padded_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, window: int | None, implementation: str
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    window: int | None,
+    implementation: Literal["xla", "cudnn"],
 ) -> jax.Array:
     """Pads time and width as cuDNN needs. Zero columns and later tokens change no output."""
     _, length, _, dim = q.shape
@@ -53,6 +59,6 @@ def padded_attention(
         scale=dim**-0.5,
         is_causal=True,
         local_window_size=None if window is None or window >= length else (window - 1, 0),
-        implementation=implementation,  # type: ignore[arg-type]
+        implementation=implementation,
     )
     return out[:, :length, :, :dim]

@@ -62,7 +62,7 @@ class HarnessModel(TemplateLM):
         return totals
 
     def generate_until(self, requests: list, disable_tqdm: bool = False) -> list[str]:
-        alike, texts = collections.defaultdict(list), {}
+        alike, texts = collections.defaultdict(list), dict[int, str]()
         for index, request in enumerate(requests):
             alike[json.dumps(request.args[1], sort_keys=True)].append(index)
         for settings, indices in alike.items():

@@ -38,7 +38,7 @@ def folder_of(task: str, parent: epath.Path) -> epath.Path:
 def _documents(task: str, path: epath.Path) -> list[Document]:
     if not path.exists():
         raise UserError(f"no file {path} for {task}; check the path")
-    documents = []
+    documents: list[Document] = []
     for number, record in json_records(path):
         try:
             documents += _RESHAPE.get(task, lambda record: [record])(record)
@@ -55,7 +55,11 @@ def _documents(task: str, path: epath.Path) -> list[Document]:
 
 def _labelled(record: Document) -> list[Document]:
     label = record["label"]
-    return [record | record.get("target", {}) | {"label": int(_CLASSES.get(label, label))}]
+    return [
+        record
+        | record.get("target", {})
+        | {"label": _CLASSES[label] if label in _CLASSES else int(label)}
+    ]
 
 
 def _lambada(record: Document) -> list[Document]:

@@ -1,7 +1,6 @@
 """Several seeds or rates of one small model as a single `vmap`, to fill an accelerator."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,11 +31,12 @@ def train_together(
     )
     ends: dict[int, tuple[LanguageModel | None, int]] = {}
     for step, batch in enumerate(tqdm(batches, total=settings.steps, mininterval=1), 1):
-        rates: Any = np.float32([schedule.rate(step - 1) for schedule in schedules])
+        rates = np.array([schedule.rate(step - 1) for schedule in schedules], np.float32)
         state, results = update(state, batch, rates)
         last = step == settings.steps
-        for index in np.flatnonzero(results["failures"] >= (1 if last else settings.max_failures)):
-            ends.setdefault(int(index), (None, step))
+        failed = results["failures"] >= (1 if last else settings.max_failures)
+        for index in np.flatnonzero(failed).tolist():
+            ends.setdefault(index, (None, step))
         for index, (trainer, data) in enumerate(runs if evaluation_due(step, settings) else ()):
             if index not in ends:
                 model = trainer.blueprint.build({n: w[index] for n, w in state.weights.items()})
