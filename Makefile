@@ -13,7 +13,7 @@ BIN := $(VENV)/bin
 demo: install
 	$(BIN)/based train --config=demo --workdir=runs/demo
 	$(BIN)/based generate --checkpoint=runs/demo --prompt='def ' --max_new_tokens=240 \
-		--temperature=0.7 --top_p=0.9
+		--temperature=0.8
 
 install: $(UV)
 	UV_PROJECT_ENVIRONMENT=$(VENV) $(SYNC) --inexact $(EXTRAS)

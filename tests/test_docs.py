@@ -24,6 +24,8 @@ def run_examples(page, folder):
     "name",
     [
         "models.md",
+        "sweeps.md",
+        "hierarchy.md",
         "reuse.md",
         pytest.param("reuse.md", marks=pytest.mark.sharded, id="on eight devices"),
     ],
