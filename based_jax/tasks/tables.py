@@ -120,9 +120,13 @@ class TwoSum(TableTask):
         tables, shape = rng.integers(self.universe, size=(count, self.size)), (count, self.queries)
         present = np.take_along_axis(tables, rng.integers(self.size, size=shape), axis=1)
         absent = present.copy()
-        while (found := (absent[..., None] == tables[:, None]).any(axis=-1)).any():
+        while (found := self._among(tables, absent)).any():
             absent[found] = rng.integers(self.universe, size=found.sum())
         return tables, self.query_for(np.where(rng.random(shape) < 0.5, present, absent))
 
     def _answer(self, tables: np.ndarray, queries: np.ndarray) -> np.ndarray:
-        return ((queries[..., None] + tables[:, None]) % self.universe == 0).any(axis=-1)
+        return self._among(tables, -queries % self.universe)
+
+    def _among(self, tables: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        apart = self.universe * np.arange(len(tables))[:, None]
+        return np.isin(numbers + apart, tables + apart)

@@ -2,10 +2,12 @@ import json
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import pytest
 from etils import epath
 
+from based_jax import load_config
 from based_jax.training.step import Trainer
 from based_jax.training.sweeps import rows as sweep_rows
 from pallas_kernels.errors import UserError
@@ -102,6 +104,12 @@ def test_the_rate_is_chosen_on_validation_data_and_shared_seeds():
 def test_mistakes_show_before_any_run(flag, said, tmp_path):
     assert said in mistake(*SWEEP, flag, f"--workdir={tmp_path}")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_runs_id_survives_being_stored():
+    config = load_config("mqar")
+    zero, same = (replace(config, model=replace(config.model, dropout=x)) for x in (0, 0.0))
+    assert sweep_rows.run_id(zero) == sweep_rows.run_id(same) == sweep_rows.run_id(config)
 
 
 def test_a_newer_row_is_refused(swept, tmp_path):

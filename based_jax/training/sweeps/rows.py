@@ -23,7 +23,8 @@ _KEYS = {"point", "config", "learning_rate", "seed", "status", "validation", "te
 
 def run_id(config: Config) -> str:
     """Equal for configs that differ at most in their mesh."""
-    fields = to_fields(config) | {"mesh": to_fields(MeshConfig())}
+    # Read back first, as a stored row is, so that 0 and 0.0 are one run.
+    fields = to_fields(from_fields(Config, to_fields(config))) | {"mesh": to_fields(MeshConfig())}
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:12]
 
 
