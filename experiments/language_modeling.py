@@ -53,9 +53,9 @@ SCALES = {
         [0],
     ),
     "laptop": Scale(
-        [*_SMALL, "model.width=64", "model.depth=4", "data.length=256", "train.steps=700"]
-        + ["train.batch_size=8", "train.eval_tokens=131_072", "train.log_every=50"]
-        + ["optimizer.learning_rate=0.008", "optimizer.warmup_steps=35"],
+        [*_SMALL, "model.width=64", "model.depth=4", "data.length=256", "train.steps=500"]
+        + ["train.batch_size=8", "train.eval_tokens=65_536", "train.log_every=50"]
+        + ["optimizer.learning_rate=0.008", "optimizer.warmup_steps=25"],
         (16, 64),
         2048,
         [0, 1, 2],

@@ -25,7 +25,7 @@ class Scale(NamedTuple):
 
 SCALES = {
     "smoke": Scale([4], ["model.width=8", "train.steps=2", "examples.test_count=4"], [1e-2], [0]),
-    "laptop": Scale([4, 8, 16], ["examples.test_count=256"], [5e-3], [0, 1, 2]),
+    "laptop": Scale([4, 8, 16], ["examples.test_count=256", "train.steps=1000"], [5e-3], [0, 1, 2]),
     "paper": Scale(
         [16, 64, 256, 1024, 4096],
         ["model.width=64", "train.steps=30_000", "train.batch_size=128", "train.eval_every=1000"],

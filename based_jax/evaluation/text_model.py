@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -53,40 +54,34 @@ class TextModel:
         self, prompts: Sequence[str], until: Sequence[str], max_new_tokens: int, **sampling: Any
     ) -> list[str]:
         """Each prompt's continuation, cut before the first of `until` or the end of the text."""
-        room, tokenizer, until = (
-            self.prompt_room(max_new_tokens),
-            self.tokenizer,
-            [*filter(None, until)],
+        room, until = self.prompt_room(max_new_tokens), tuple(filter(None, until))
+        rows = [self._last(self.tokenizer.encode_prompt(prompt), room) for prompt in prompts]
+        write = functools.partial(
+            generate,
+            cast_for_inference(self.model),
+            max_new_tokens=max_new_tokens,
+            stop_tokens=self._stop_tokens(until),
+            vocab_size=self.tokenizer.vocab_size,
+            **sampling,
         )
-        rows = [self._last(tokenizer.encode_prompt(prompt), room) for prompt in prompts]
-        # Only to stop early; the text is cut afterwards.
-        stops = [
-            t for t in range(tokenizer.vocab_size) if tokenizer.decode([t]).startswith((*until,))
-        ]
-        options: Any = {
-            "stop_tokens": [tokenizer.eos_id, *stops],
-            "vocab_size": tokenizer.vocab_size,
-        }
-        # A sample's key comes from its own prompt, so that no other prompt changes it.
-        sampled = sampling.get("temperature", 0) > 0
-        size = (
-            1
-            if sampled
-            else BatchLayout.holding(min(self.batch_size, len(rows)), self.mesh).batch_size
-        )
+        size = BatchLayout.holding(min(self.batch_size, len(rows)), self.mesh).batch_size
+        if sampling.get("temperature", 0) > 0:
+            size = 1  # A sample's key comes from its own prompt, so that no other changes it.
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
-        model, texts, repeats = cast_for_inference(self.model), {}, collections.Counter[str]()
+        texts, repeats = {}, collections.Counter[str]()
         for start in tqdm(range(0, len(rows), size), "generating", disable=not hosts.is_first()):
             batch = order[start : start + size]
             repeats[prompt := prompts[batch[0]]] += 1
             key = jax.random.key(zlib.crc32(prompt.encode(), repeats[prompt]))
-            filled = [rows[batch[i % len(batch)]] for i in range(size)]
-            new_ids = generate(
-                model, filled, max_new_tokens=max_new_tokens, key=key, **options, **sampling
-            )
+            new_ids = write([rows[batch[i % len(batch)]] for i in range(size)], key=key)
             for index, ids in zip(batch, new_ids, strict=False):
                 texts[index] = _cut(self._decoded_after(rows[index], ids), until)
         return [texts[index] for index in range(len(rows))]
+
+    def _stop_tokens(self, until: tuple[str, ...]) -> list[int]:
+        """These only end the work early; the text is cut afterwards."""
+        ids, decode = range(self.tokenizer.vocab_size), self.tokenizer.decode
+        return [self.tokenizer.eos_id, *(i for i in ids if decode([i]).startswith(until))]
 
     def _decoded_after(self, prompt: Ids, ids: Ids) -> str:
         """Alone, a SentencePiece tokenizer would drop the leading space."""

@@ -78,6 +78,9 @@ def test_text_is_swept_too(tmp_path):
     assert "--eval_data" in mistake(*command, f"--workdir={tmp_path}")
     result = based(*command, f"--eval_data={text}", f"--test_data={text}", f"--workdir={tmp_path}")
     assert 1 < result["points"][0]["test_perplexity"] < 264
+    text.write_text("other text " * 99)
+    flags = f"--eval_data={text}", f"--test_data={text}", f"--workdir={tmp_path}"
+    assert "changed since the sweep began" in mistake(*command, *flags)
 
 
 def test_the_rate_is_chosen_on_validation_data_and_shared_seeds():

@@ -78,6 +78,8 @@ class Sweep:
             raise UserError(f"the index must be below the count ({count}), not {index}")
         mine, folder = self.points[index::count], RowFolder(workdir / "rows")
         done = folder.read()
+        for config in (config for point in mine for config in self._plan(point, done)):
+            _check_same_text(config, done.get(run_id(config)))
         mine = [point for point in mine if self._missing(point, done)]
         # Built first, so that a mistake in the last point does not show hours in.
         trainers = [self._checked(point, together) for point in mine]
@@ -157,8 +159,15 @@ class Sweep:
             "state_bytes": sum(blueprint.state_bytes(length)),
             "state_length": length,
             **scores,
+            "fingerprints": data.fingerprints,
             "config": to_fields(config),
         }
+
+
+def _check_same_text(config: Config, row: Row | None) -> None:
+    """A run's id covers its text's path, and not what is there."""
+    if row and config.task is None and row["fingerprints"] != open_data(config).fingerprints:
+        raise UserError("the data or tokenizer changed since the sweep began; use a new --workdir")
 
 
 def _can_batch(config: Config, devices: int) -> bool:
