@@ -18,6 +18,7 @@ from based_jax.sharding import constrain, replicate
 Ids = Sequence[int]
 # Tokens of a row at once. A continuation's are fewer, since each has logits.
 CONTEXT_PIECE, CONTINUATION_PIECE = 1024, 128
+LEAST_ROOM = 64
 
 
 class Score(NamedTuple):
@@ -47,7 +48,7 @@ def score_continuations(
         for prefixes in _batches(sorted(endings, key=sizes, reverse=True), layout.batch_size):
             jobs = [(row, *ending) for row, p in enumerate(prefixes) for ending in endings[p]]
             jobs.sort(key=lambda job: len(job[2]))
-            room = bucket(max(len(prefixes[row]) + len(ids) for row, _, ids in jobs))
+            room = bucket(max(LEAST_ROOM, *(len(prefixes[r]) + len(ids) for r, _, ids in jobs)))
             state = _read(model, prefixes, layout, room)
             for batch in _batches(jobs, layout.batch_size):
                 rows, indices, ids = zip(*batch, strict=True)
@@ -78,18 +79,21 @@ def _continue(
 
 
 def _padded(length: int) -> int:
-    """Few lengths, with little padding. Only a block is compiled for each, which is quick."""
+    """A sum of at most three powers of two."""
     step = max(4, 1 << max(0, length.bit_length() - 3))
     return -(-length // step) * step
 
 
 def _pieces(rows: Sequence[Ids], layout: BatchLayout, piece: int) -> Iterator[tuple]:
-    """Tokens and segment ids, padded on the right."""
+    """Tokens and segment ids, padded on the right, in powers of two so that few shapes compile."""
     tokens, real = np.zeros((2, layout.batch_size, _padded(max(map(len, rows)))), np.int32)
     for index, row in enumerate(rows):
         tokens[index, : len(row)], real[index, : len(row)] = row, 1
-    for start in range(0, tokens.shape[1], piece):
-        yield layout.place(tuple(x[layout.rows, start : start + piece] for x in (tokens, real)))
+    start = 0
+    while left := tokens.shape[1] - start:
+        stop = start + min(piece, 1 << (left.bit_length() - 1))
+        yield layout.place(tuple(x[layout.rows, start:stop] for x in (tokens, real)))
+        start = stop
 
 
 def _batches(items: list, size: int) -> Iterator[list]:
