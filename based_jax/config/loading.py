@@ -145,5 +145,5 @@ def _with(section: Any, keys: list[str], value: Any, path: str) -> Any:
             raise UserError(f"cannot set {path}: that list's items are 0 to {len(section) - 1}")
         return [_with(x, rest, value, path) if i == int(key) else x for i, x in enumerate(section)]
     if not isinstance(section, dict | None):
-        raise UserError(f"cannot set {path}: it passes through a value, not a section")
+        raise UserError(f"cannot set {path}: what holds {key} is a value, not a section")
     return (section or {}) | {key: _with((section or {}).get(key), rest, value, path)}

@@ -19,6 +19,6 @@ def preset_model(name: str) -> ModelConfig:
     fields = yaml.safe_load(preset_paths()[name].read_text())["model"]
     fields["mixers"] = {
         name: mixer_of_kind(settings.pop("kind", name)).config_class(**settings)
-        for name, settings in fields["mixers"].items()
+        for name, settings in fields.get("mixers", {}).items()
     }
     return ModelConfig(**fields)
