@@ -32,7 +32,7 @@ LONG, SHARING = 4096, 50
 def run(values: flags.FlagValues, workdir: epath.Path) -> Row:
     count, sizes, smoke = INPUTS[values.scale], SIZES[values.scale], values.scale == "smoke"
     every_input = np.array(list(itertools.product(*[range(4)] * 4, *[range(2)] * 4)))
-    rows = [attention_row(Composition(2, 2), every_input)]
+    rows = [attention_row(Composition(2, 2), np.random.default_rng(0).permutation(every_input))]
     for task in [] if smoke else COMPOSITIONS:
         rows.append(attention_row(task, task.sample(count, 0).tokens))
     for kind, size in itertools.product((Evaluation, PermutationComposition, TwoSum), sizes):
@@ -47,7 +47,7 @@ def attention_row(task: Task, tokens: np.ndarray) -> Row:
         tokens[:, :-2] = tokens[::SHARING, :-2].repeat(SHARING, axis=0)
     layers, few = range(len(model.blocks)), tokens[:200]
     return {
-        "network": repr(task).partition(", order")[0].rstrip(")") + ")",
+        "network": repr(task).replace(", order='paper', supervision='final'", ""),
         "tokens": task.length,
         "depth": len(layers),
         "width": model.config.width,
