@@ -127,7 +127,7 @@ class Sweep:
     def _train(
         self, trainer: Trainer, configs: list[Config], workdir: epath.Path, wanted: Together
     ) -> Iterator[tuple[Config, Row]]:
-        # A CPU is already kept busy by one run, so there it wins nothing.
+        # One run keeps a CPU busy, so there it gains too little to give up the checkpoints.
         wins = jax.default_backend() != "cpu" and _can_batch(configs[0], trainer.mesh.size)
         together = len(configs) > 1 and {"auto": wins, "yes": True, "no": False}[wanted]
         for group in [configs] if together else [[config] for config in configs]:
