@@ -25,6 +25,7 @@ BATCH_SIZE = 8
 
 def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("checkpoint", "HuggingFaceTB/SmolLM2-135M", "A Llama-format model.", values)
+    flags.DEFINE_list("tasks", TASKS, "Tasks that score continuations.", values)
     text = "A folder with a JSONL file named for each task; the hub if unset."
     flags.DEFINE_string("task_data", None, text, values)
 
@@ -32,6 +33,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     try:
         from lm_eval.models.huggingface import HFLM
+        from transformers import PreTrainedTokenizerFast
 
         from based_jax.evaluation import HarnessModel
         from based_jax.evaluation.harness.loading import load_tasks
@@ -43,9 +45,19 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     ours = HarnessModel(
         based_jax.load(source), based_jax.load_tokenizer(source), batch_size=BATCH_SIZE
     )
-    theirs = HFLM(source, dtype="float32", device=device, batch_size=BATCH_SIZE, max_length=2048)
+    # By default `transformers` rebuilds a tokenizer, and leaves out SmolLM2's splitting of digits.
+    storage.write_atomically(path := workdir / "tokenizer.json", ours.text.tokenizer.to_json())
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(path), eos_token="<|endoftext|>")
+    theirs = HFLM(
+        source,
+        tokenizer=tokenizer,
+        dtype="float32",
+        device=device,
+        batch_size=BATCH_SIZE,
+        max_length=2048,
+    )
     rows = []
-    for name in TASKS:
+    for name in values.tasks:
         data = values.task_data and local.folder_of(name, storage.resolve(values.task_data))
         row: dict[str, Any] = {"task": name}
         likelihoods = []
