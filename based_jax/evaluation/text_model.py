@@ -56,7 +56,7 @@ class TextModel:
         """Each prompt's continuation, cut before the first of `until` or the end of the text."""
         room, until = self.prompt_room(max_new_tokens), tuple(filter(None, until))
         rows = [self._last(self.tokenizer.encode_prompt(prompt), room) for prompt in prompts]
-        write = functools.partial(
+        write: Any = functools.partial(
             generate,
             cast_for_inference(self.model),
             max_new_tokens=max_new_tokens,
