@@ -20,6 +20,7 @@ from based_jax.training.sweeps.plots import MARKERS, draw_curves
 from based_jax.training.sweeps.rows import Row, chosen, spread
 from based_jax.training.sweeps.runner import Point, Sweep
 from experiments import recall, sweep_program
+from experiments.fitting import nearest
 
 RULES: dict[str, Callable[[int], Any]] = {
     "plain linear": lambda dim: mixers.LinearConfig(1, "pos_elu", dim),
@@ -49,8 +50,8 @@ def plan(values: flags.FlagValues) -> Sweep:
     for dim in TAYLOR_DIMS[scale]:
         points.append(point("Taylor", dim))
         for name in list(RULES)[-1 if scale == "smoke" else 0 :]:
-            one, two = state_bytes(name, 1), state_bytes(name, 2)
-            points.append(point(name, 1 + round((state_bytes("Taylor", dim) - one) / (two - one))))
+            size = nearest(functools.partial(state_bytes, name), state_bytes("Taylor", dim))
+            points.append(point(name, size))
     return recall.sweep(scale, points)
 
 

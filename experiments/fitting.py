@@ -1,7 +1,7 @@
-"""What the hierarchy experiments share: a preset, fitted to each task."""
+"""Sizing models: to a task, or to another model's parameters or state."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from based_jax import load_config
 from based_jax.config.schema import Config
@@ -20,3 +20,9 @@ def fitted(preset: str, changes: Sequence[str], task: Task, layers: Sequence[str
         learned_positions=task.length,
     )
     return dataclasses.replace(config, model=model, task=task)
+
+
+def nearest(measure: Callable[[int], int], target: int, start: int = 1) -> int:
+    """The size whose measure is closest to `target`, if it grows linearly from `start`."""
+    base = measure(start)
+    return max(1, start + round((target - base) / (measure(start + 1) - base)))

@@ -23,6 +23,7 @@ from based_jax.model.weights import Blueprint
 from based_jax.training.sweeps.rows import Row, chosen, spread
 from based_jax.training.sweeps.runner import Point, Sweep
 from experiments import sweep_program
+from experiments.fitting import nearest
 from pallas_kernels.errors import UserError
 
 # The paper's threshold is taken to be for its 10B training tokens.
@@ -54,7 +55,7 @@ SCALES = {
     ),
     "laptop": Scale(
         [*_SMALL, "model.width=64", "model.depth=4", "data.length=256", "train.steps=500"]
-        + ["train.batch_size=8", "train.eval_tokens=65_536", "train.log_every=50"]
+        + ["train.batch_size=8", "train.eval_tokens=1_000_000", "train.log_every=50"]
         + ["optimizer.learning_rate=0.008", "optimizer.warmup_steps=25"],
         (16, 64),
         2048,
@@ -124,7 +125,7 @@ def rivals(model: ModelConfig, scale: Scale) -> dict[str, ModelConfig]:
     return {
         "BASED": ours,
         "Transformer++": matched(transformer, ours, "mlp_width"),
-        "Mamba": matched(mamba, ours, "depth"),
+        "Mamba": matched(matched(mamba, ours, "depth"), ours, "width"),
     }
 
 
@@ -151,9 +152,12 @@ def ablations(model: ModelConfig, scale: Scale) -> dict[str, ModelConfig]:
 
 def matched(model: ModelConfig, target: ModelConfig, field: str) -> ModelConfig:
     """`model`, with `field` set to come as near as it can to the target's parameter count."""
-    one, two = (Blueprint(dataclasses.replace(model, **{field: n})).parameters for n in (1, 2))  # type: ignore[arg-type]
-    size: Any = max(1, 1 + round((Blueprint(target).parameters - one) / (two - one)))
-    return dataclasses.replace(model, **{field: size})
+
+    def resized(size: Any) -> ModelConfig:
+        return dataclasses.replace(model, **{field: size})
+
+    goal, start = Blueprint(target).parameters, getattr(model, field) or 1
+    return resized(nearest(lambda size: Blueprint(resized(size)).parameters, goal, start))
 
 
 def first_merges(vocab_size: int) -> str:
