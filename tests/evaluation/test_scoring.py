@@ -29,11 +29,15 @@ def some_pairs(model):
 
 
 @pytest.mark.parametrize(
-    "batch_size, tensor", [(1, 1), (3, 1), pytest.param(3, 2, marks=pytest.mark.sharded)]
+    "batch_size, tensor, least_saving",
+    [(1, 1, 0), (3, 1, 20), (1, 1, 99), pytest.param(3, 2, 20, marks=pytest.mark.sharded)],
 )
-def test_scores_are_those_of_one_plain_pass_in_any_order(batch_size, tensor, model, monkeypatch):
-    monkeypatch.setattr(scoring, "CONTEXT_PIECE", 4)
-    monkeypatch.setattr(scoring, "CONTINUATION_PIECE", 4)
+def test_scores_are_those_of_one_plain_pass_in_any_order(
+    batch_size, tensor, least_saving, model, monkeypatch
+):
+    small = {"PIECES": (8, 4), "HEAD_PIECES": (8, 4), "LEAST_PACKED_ROW": 32}
+    for name, value in (small | {"LEAST_SAVING": least_saving}).items():
+        monkeypatch.setattr(scoring, name, value)
     pairs = some_pairs(model)[:: -1 if batch_size == 1 else 1]
     mesh = make_mesh(MeshConfig(tensor=tensor))
     got = scoring.score_continuations(model, pairs, mesh, batch_size)
@@ -43,10 +47,15 @@ def test_scores_are_those_of_one_plain_pass_in_any_order(batch_size, tensor, mod
 
 
 def test_a_context_is_read_once(model, mesh, monkeypatch):
-    read, calls = scoring._read, []
-    monkeypatch.setattr(scoring, "_read", lambda m, p, *a: calls.extend(p) or read(m, p, *a))
-    scoring.score_continuations(model, [([1, 2, 3], [n]) for n in range(7)], mesh, 3)
-    assert calls == [(1, 2)]
+    hidden, seen = scoring._hidden, []
+
+    def watched(model, tokens, *rest):
+        seen.extend(tokens.flat)
+        return hidden(model, tokens, *rest)
+
+    monkeypatch.setattr(scoring, "_hidden", watched)
+    scoring.score_continuations(model, [([9] * 12 + [8], [n]) for n in range(7)], mesh, 3)
+    assert seen.count(9) == 12
 
 
 def test_long_inputs_are_cut_and_counted(model, mesh):
