@@ -26,7 +26,11 @@ Ids = Sequence[int]
 Pair = tuple[tuple[int, ...], tuple[int, ...]]
 # Few sizes, since each is compiled: tokens of a row that the model reads at once, and the head.
 PIECES, HEAD_PIECES = (1024, 256, 64, 16, 4), (64, 16, 4)
-LEAST_ROOM, LEAST_PACKED_ROW, LEAST_SAVING = 64, 256, 48
+LEAST_ROOM, LEAST_PACKED_ROW = 128, 256
+# States with less room than this come in larger batches, since each call reads all the weights.
+FULL_ROOM = 512
+# The share of the tokens that states must save.
+LEAST_SAVING = 0.25
 
 
 class Score(NamedTuple):
@@ -44,24 +48,29 @@ def score_continuations(
     scores = {pair: Score(0.0, True) for pair in wanted if not pair[1]}
     # Sorted, so that the order of the pairs changes nothing, rounding included.
     unique = sorted(set(wanted) - scores.keys())
-    groups = [list(group) for _, group in itertools.groupby(unique, lambda pair: pair[0])]
-    shared = [group for group in groups if _saving(group) >= LEAST_SAVING]
-    alone = [pair for group in groups if _saving(group) < LEAST_SAVING for pair in group]
-    layout = BatchLayout.holding(batch_size, mesh)
+    rooms = collections.defaultdict(list)
+    for group in (list(group) for _, group in itertools.groupby(unique, lambda pair: pair[0])):
+        rooms[max(LEAST_ROOM, bucket(max(map(_inputs, group))))].append(group)
+    unshared = [rooms.pop(room) for room in list(rooms) if _saving(rooms[room]) < LEAST_SAVING]
+    alone = [pair for groups in unshared for group in groups for pair in group]
     with jax.set_mesh(mesh):
         model = cast_for_inference(model)
         scored = itertools.chain(
-            _score_packed(model, alone, layout), _score_from_states(model, shared, layout)
+            _score_packed(model, alone, mesh, batch_size),
+            *(_score_from_states(model, rooms[room], room, mesh, batch_size) for room in rooms),
         )
         scores.update(tqdm(scored, "scoring", len(unique), delay=1, disable=not hosts.is_first()))
     return [scores[pair] for pair in wanted]
 
 
 def _score_packed(
-    model: LanguageModel, pairs: list[Pair], layout: BatchLayout
+    model: LanguageModel, pairs: list[Pair], mesh: Mesh, batch_size: int
 ) -> Iterator[tuple[Pair, Score]]:
     for length, rows in _packed(pairs).items():
-        for batch in _batches(rows, layout.batch_size):
+        for batch in _batches(rows, BatchLayout.holding(batch_size, mesh).batch_size):
+            layout = BatchLayout.holding(
+                len(batch) if 2 * len(batch) < batch_size else batch_size, mesh
+            )
             tokens, segment_ids = np.zeros((2, layout.batch_size, length), np.int32)
             labels, spans = np.full_like(tokens, IGNORED), {}
             for row, members in enumerate(batch):
@@ -91,20 +100,18 @@ def _packed(pairs: list[Pair]) -> dict[int, list[list[Pair]]]:
 
 
 def _score_from_states(
-    model: LanguageModel, groups: list[list[Pair]], layout: BatchLayout
+    model: LanguageModel, groups: list[list[Pair]], room: int, mesh: Mesh, batch_size: int
 ) -> Iterator[tuple[Pair, Score]]:
-    def room(group: list[Pair]) -> int:
-        return max(LEAST_ROOM, bucket(max(map(_inputs, group))))
-
     def sizes(group: list[Pair]) -> tuple[int, ...]:
         """Batches of alike contexts and alike continuations need the least padding."""
-        return room(group), _padded(len(group[0][0]) - 1), max(len(pair[1]) for pair in group)
+        return _padded(len(group[0][0]) - 1), max(len(pair[1]) for pair in group)
 
+    layout = BatchLayout.holding(min(batch_size * max(1, FULL_ROOM // room), len(groups)), mesh)
     size = layout.batch_size
     for batch in _batches(sorted(groups, key=sizes, reverse=True), size):
         # A context's last token is read with each continuation, whose first token it predicts.
         contexts = _matrix([group[0][0][:-1] for group in batch], size)
-        state: Any = empty_state(model, size, room(batch[0]))
+        state: Any = empty_state(model, size, room)
         for piece in _slices(contexts.shape[1], PIECES):
             _, state = _hidden(model, contexts[piece], contexts[piece] != IGNORED, state, layout)
         jobs = [(row, pair) for row, group in enumerate(batch) for pair in group]
@@ -131,7 +138,7 @@ def _hidden(
     model: LanguageModel, tokens: np.ndarray, ids: np.ndarray, state: Any, layout: BatchLayout
 ) -> tuple[jax.Array, Any]:
     tokens, ids = layout.place((tokens[layout.rows], ids[layout.rows].astype(np.int32)))
-    return model.hidden(tokens, state=state, segment_ids=ids, wrap_block=jax.jit)
+    return model.hidden(tokens, state=state, segment_ids=ids, jit_blocks=True)
 
 
 def _judge(
@@ -162,9 +169,10 @@ def _rows_of(state: State, rows: jax.Array) -> State:
     return jax.tree.map(lambda x: constrain(x[rows], "batch"), state)
 
 
-def _saving(group: list[Pair]) -> int:
-    """The tokens not read again, when the group's pairs share one state."""
-    return (len(group) - 1) * (len(group[0][0]) - 1)
+def _saving(groups: list[list[Pair]]) -> float:
+    """The share of the tokens that is not read again, if each group's pairs share a state."""
+    saved = sum((len(group) - 1) * (len(group[0][0]) - 1) for group in groups)
+    return saved / sum(_inputs(pair) for group in groups for pair in group)
 
 
 def _inputs(pair: Pair) -> int:

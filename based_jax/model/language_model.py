@@ -1,6 +1,5 @@
 """The language model."""
 
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -77,13 +76,13 @@ class LanguageModel(nnx.Module):
         segment_ids: ArrayLike | None = None,
         remat: Remat = "none",
         dropout_key: jax.Array | None = None,
-        wrap_block: Callable[[Callable], Callable] = lambda run: run,
+        jit_blocks: bool = False,
     ) -> tuple[jax.Array, State | None]:
         """The features [batch, time, width] that the head reads, and the new state.
 
         `remat` trades time for memory under `grad`: each block keeps everything (`none`), its
         projections' outputs (`matmuls`), or its input alone (`full`). Dropout needs a key.
-        Outside `jit`, `wrap_block=jax.jit` compiles each kind of block once, not each layer.
+        Outside `jit`, `jit_blocks` compiles each kind of block once, not each layer.
         """
         if state is not None and len(state.layers) != len(self.blocks):
             raise UserError("the state is another model's; make one with this model's init_state")
@@ -93,10 +92,10 @@ class LanguageModel(nnx.Module):
         if self.positions is not None:
             h, positions = self.positions(h, positions, ids)
         h = dropout(h, self.config.embedding_dropout, dropout_key, len(self.blocks))
-        run = Block.__call__
+        run: Any = Block.__call__
         if remat != "none":
             run = jax.checkpoint(run, policy=_KEPT_FOR_BACKWARD[remat])
-        run, states = wrap_block(run), []
+        run, states = jax.jit(run) if jit_blocks else run, []
         for index, block in enumerate(self.blocks):
             h = constrain(h, "batch", "time", None)
             key = None if dropout_key is None else jax.random.fold_in(dropout_key, index)

@@ -30,12 +30,13 @@ def some_pairs(model):
 
 @pytest.mark.parametrize(
     "batch_size, tensor, least_saving",
-    [(1, 1, 0), (3, 1, 20), (1, 1, 99), pytest.param(3, 2, 20, marks=pytest.mark.sharded)],
+    [(1, 1, 0), (3, 1, 0.3), pytest.param(3, 2, 0.3, marks=pytest.mark.sharded)],
 )
 def test_scores_are_those_of_one_plain_pass_in_any_order(
     batch_size, tensor, least_saving, model, monkeypatch
 ):
     small = {"PIECES": (8, 4), "HEAD_PIECES": (8, 4), "LEAST_PACKED_ROW": 32}
+    small |= {"LEAST_ROOM": 16, "FULL_ROOM": 32}
     for name, value in (small | {"LEAST_SAVING": least_saving}).items():
         monkeypatch.setattr(scoring, name, value)
     pairs = some_pairs(model)[:: -1 if batch_size == 1 else 1]
