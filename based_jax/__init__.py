@@ -1,10 +1,11 @@
 """Hybrid linear-attention language models.
 
-The names in `__all__`, here and in `based_jax.mixers`, are public; all else is internal.
+The names in a package's `__all__` are public; all else is internal.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from pallas_kernels import lazy
 
 if TYPE_CHECKING:
     from based_jax.config.loading import load_config
@@ -29,26 +30,16 @@ __all__ = [
     "replace_mixers",
 ]
 
-# Imported on first use, so that `based --help` does not wait for JAX.
-_HOMES = {
-    "LanguageModel": "model.language_model",
-    "Mixer": "mixers.base",
-    "ModelConfig": "model.config",
-    "axis_rules": "sharding",
-    "generate": "model.generation",
-    "hierarchy_layers": "model.hybrids",
-    "load": "loading",
-    "load_config": "config.loading",
-    "load_tokenizer": "loading",
-    "replace_mixers": "model.hybrids",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__ = lazy.exports(
+    __name__,
+    {
+        "config.loading": ["load_config"],
+        "loading": ["load", "load_tokenizer"],
+        "mixers.base": ["Mixer"],
+        "model.config": ["ModelConfig"],
+        "model.generation": ["generate"],
+        "model.hybrids": ["hierarchy_layers", "replace_mixers"],
+        "model.language_model": ["LanguageModel"],
+        "sharding": ["axis_rules"],
+    },
+)

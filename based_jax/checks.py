@@ -32,9 +32,11 @@ def below_one(config: Any, *fields: str) -> None:
 def literals(config: Any) -> None:
     """Raises unless each field that is annotated with a `Literal` holds one of its values."""
     for field, hint in typing.get_type_hints(type(config)).items():
-        allowed, value = typing.get_args(hint), getattr(config, field)
-        if typing.get_origin(hint) is typing.Literal and value not in allowed:
-            raise UserError(f"{field} must be one of {', '.join(allowed)}, not {value!r}")
+        value, options = getattr(config, field), (hint, *typing.get_args(hint))
+        for literal in (h for h in options if typing.get_origin(h) is typing.Literal):
+            allowed = typing.get_args(literal)
+            if value not in allowed and not (value is None and type(None) in options):
+                raise UserError(f"{field} must be one of {', '.join(allowed)}, not {value!r}")
 
 
 def head_width(width: int, heads: int) -> int:

@@ -89,8 +89,8 @@ def _convert(files: CheckpointFiles) -> tuple[ModelConfig, dict[str, np.ndarray]
 
 
 def _load_run(files: CheckpointFiles, dtype: ComputeType | None, mesh: Mesh) -> Stored:
-    from based_jax.training.checkpoints import restore_newest
-    from based_jax.training.run_folder import RunFolder
+    from based_jax.run.checkpoints import restore_newest
+    from based_jax.run.folder import RunFolder
 
     run = RunFolder(files.folder)
     config = run.read_config()

@@ -16,11 +16,12 @@ from based_jax.data.sources import open_source
 from based_jax.data.training_data import TextData
 from based_jax.training.loop import train
 from based_jax.training.sweeps import rows as sweep_rows
+from based_jax.training.sweeps.plots import draw_sweep
+from based_jax.training.sweeps.rows import Row
 from based_jax.training.sweeps.runner import Point, Sweep
-from experiments import program
+from experiments import sweep_program
 from pallas_kernels.errors import UserError
 
-Row = dict[str, Any]
 SHARES = {"train": (0, 0.9), "valid": (0.9, 0.95), "test": (0.95, 1)}
 TOKENS_A_STEP = 1 << 19
 
@@ -71,7 +72,7 @@ SCALES = {
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("fasta", None, "The genome.", values, required=True)
+    flags.DEFINE_string("fasta", None, "The genome.", values)
     text = (
         "Intervals marked train, valid and test. Without it, each record's last tenth is held out."
     )
@@ -81,12 +82,15 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list("classes", ["0", "1"], "Their labels.", values)
 
 
-def run(values: flags.FlagValues, workdir: epath.Path) -> Row:
+def plan(values: flags.FlagValues) -> Sweep:
+    if not values.fasta:
+        raise UserError("give the genome as --fasta")
     scale, genome = SCALES[values.scale], storage.resolve(values.fasta)
+    workdir = storage.resolve(values.workdir)
     bed = storage.resolve(values.bed) if values.bed else split_each_record(genome, workdir)
     for split in SHARES:
-        regions = fasta.Regions(bed, split)
-        prepare.prepare([genome], workdir / split, tokenizers.DnaTokenizer(), regions=regions)
+        regions, tokenizer = fasta.Regions(bed, split), tokenizers.DnaTokenizer()
+        prepare.prepare([genome], workdir / split, tokenizer, regions=regions, wait=True)
     keys = {"data.train": "train", "data.eval": "valid", "data.test": "test"}
     data = [f"{key}={json.dumps([str(workdir / split)])}" for key, split in keys.items()]
     points = [
@@ -98,18 +102,15 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> Row:
         for length in scale.lengths
         for sizes in [(f"data.length={length}", f"train.batch_size={TOKENS_A_STEP // length}")]
     ]
-    rows, finished = Sweep(points, scale.rates).run(workdir)
-    if not finished:
-        raise UserError("the pretraining was stopped; run the same command to go on")
-    sweep_rows.write_rows(workdir / "rows.jsonl", rows)
-    result = {
-        "rows": sweep_rows.summary(rows),
-        "base_frequency_perplexity": baseline(points[0].config),
-    }
+    return Sweep(points, scale.rates)
+
+
+def compare(rows: list[Row], values: flags.FlagValues) -> Row:
+    """The baseline, and a classifier from each architecture's shortest model."""
+    result: Row = {"base_frequency_perplexity": baseline(from_fields(Config, rows[0]["config"]))}
     if values.labelled:
-        shortest = [
-            r for r, *_ in sweep_rows.chosen(rows) if r["point"]["length"] == scale.lengths[0]
-        ]
+        length, workdir = SCALES[values.scale].lengths[0], storage.resolve(values.workdir)
+        shortest = [row for row, *_ in sweep_rows.chosen(rows) if row["point"]["length"] == length]
         result["classifiers"] = [fine_tune(row, values, workdir) for row in shortest if row["test"]]
     return result
 
@@ -151,4 +152,4 @@ def fine_tune(row: Row, values: flags.FlagValues, workdir: epath.Path) -> Row:
 
 
 if __name__ == "__main__":
-    raise SystemExit(program.main("dna", __doc__, run, define_flags))
+    raise SystemExit(sweep_program.main("dna", __doc__, plan, draw_sweep, define_flags, compare))

@@ -36,7 +36,7 @@ ERRORS = {"interference": "interference", "misalignment": "misalignment", "other
 
 def plan(values: flags.FlagValues) -> Sweep:
     scale = values.scale
-    longest = max(variation.task.length for variation in TaskData(recall.base(scale)).test)
+    longest = TaskData(recall.base(scale)).longest_test
 
     def point(name: str, dim: int) -> Point:
         mixer = RULES[name](dim) if name in RULES else recall.taylor(feature_dim=dim)

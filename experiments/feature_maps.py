@@ -27,7 +27,7 @@ PERFORMER_FEATURES = {"smoke": 8, "laptop": 64, "paper": 256}
 
 def plan(values: flags.FlagValues) -> Sweep:
     scale = values.scale
-    longest = max(variation.task.length for variation in TaskData(recall.base(scale)).test)
+    longest = TaskData(recall.base(scale)).longest_test
     rivals: dict[str, Any] = {
         f"Taylor, d' = {dim}": recall.taylor(feature_dim=dim) for dim in TAYLOR_DIMS[scale]
     }

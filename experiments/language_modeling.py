@@ -66,8 +66,7 @@ SCALES = {
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    common.define_data(values)
-    flags.DEFINE_multi_string("test_data", [], "Text to report on.", values)
+    common.define_data(values, test=True)
     flags.DEFINE_multi_enum("table", ["1", "6"], ["1", "6"], "Which tables to make.", values)
     flags.DEFINE_multi_string("set", [], "Overrides for every run, such as mesh.fsdp=8.", values)
     text = "lm-eval tasks to add; at `paper` scale, paper_zero_shot and paper_recall if unset."

@@ -55,7 +55,7 @@ GRIDS = {
 
 def plan(values: flags.FlagValues) -> Sweep:
     scale, grid, conv = values.scale, GRIDS[values.scale], recall.CONV
-    longest = max(variation.task.length for variation in TaskData(recall.base(scale)).test)
+    longest = TaskData(recall.base(scale)).longest_test
     points = []
 
     def add(name: str, width: int, size: int | None, layers: list, **options: object) -> None:

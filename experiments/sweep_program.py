@@ -7,10 +7,9 @@ import jax
 from absl import flags
 from etils import epath
 
-from based_jax import hosts, storage
+from based_jax import storage
 from based_jax.cli import common
 from based_jax.data.training_data import open_data
-from based_jax.locking import sole_writer
 from based_jax.mesh import make_mesh
 from based_jax.training.metrics import Work
 from based_jax.training.step import Trainer
@@ -26,8 +25,12 @@ def main(
     plan: Callable[[flags.FlagValues], Sweep],
     draw: Callable[[list[Row], epath.Path], None],
     define_flags: Callable[[flags.FlagValues], None] = lambda values: None,
+    afterwards: Callable[[list[Row], flags.FlagValues], dict[str, Any]] = lambda rows, values: {},
 ) -> int:
-    """Runs `plan(flags)`, and calls `draw(rows, workdir)` on all the rows there are."""
+    """Runs `plan(flags)`, and calls `draw(rows, workdir)` on all the rows there are.
+
+    `afterwards` adds to the result, once the whole sweep has been trained.
+    """
 
     def define(values: flags.FlagValues) -> None:
         flags.DEFINE_string("rows", None, "Trains nothing, and redraws from this file.", values)
@@ -43,12 +46,11 @@ def main(
         else:
             common.connect_hosts(values)
             rows, finished = plan(values).run(workdir, values.index, values.count, values.together)
-        if hosts.is_first() and rows:
-            with sole_writer(workdir, wait=True):
-                sweep_rows.write_rows(workdir / "rows.jsonl", rows)
-                draw(rows, workdir)
+        sweep_rows.publish(rows, workdir, draw)
         minutes = sum({row["seconds"] for row in rows}) / 60  # Two points may share a run.
-        return {"rows": sweep_rows.summary(rows), "finished": finished, "training_minutes": minutes}
+        more = afterwards(rows, values) if finished and not values.rows else {}
+        summary = {"rows": sweep_rows.summary(rows), "finished": finished}
+        return summary | {"training_minutes": minutes} | more
 
     return program.main(name, summary, run, define)
 

@@ -1,7 +1,12 @@
 """Attention kernels: arrays in, arrays out. Whatever is not in `__all__` is internal."""
 
-from pallas_kernels.taylor.api import choose_taylor, init_taylor_state, taylor_attention
-from pallas_kernels.window.api import choose_window, init_window_state, window_attention
+from typing import TYPE_CHECKING
+
+from pallas_kernels import lazy
+
+if TYPE_CHECKING:
+    from pallas_kernels.taylor.api import choose_taylor, init_taylor_state, taylor_attention
+    from pallas_kernels.window.api import choose_window, init_window_state, window_attention
 
 __all__ = [
     "choose_taylor",
@@ -11,3 +16,11 @@ __all__ = [
     "taylor_attention",
     "window_attention",
 ]
+
+__getattr__, __dir__ = lazy.exports(
+    __name__,
+    {
+        "taylor.api": ["choose_taylor", "init_taylor_state", "taylor_attention"],
+        "window.api": ["choose_window", "init_window_state", "window_attention"],
+    },
+)

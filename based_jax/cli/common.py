@@ -22,10 +22,12 @@ def read_config(values: flags.FlagValues) -> "Config":
     return load_config(values.config, values.set)
 
 
-def define_data(values: flags.FlagValues) -> None:
+def define_data(values: flags.FlagValues, test: bool = False) -> None:
     text = "Text, a token store or token files. Without it, Python's standard library."
     flags.DEFINE_multi_string("data", [], text, values)
     flags.DEFINE_multi_string("eval_data", [], "Held-out text.", values)
+    if test:
+        flags.DEFINE_multi_string("test_data", [], "Text to report on; it chooses nothing.", values)
 
 
 def with_data(values: flags.FlagValues, config: "Config") -> "Config":

@@ -9,6 +9,7 @@ from absl import flags
 
 from based_jax.cli import common
 from based_jax.cli.tables import readable
+from pallas_kernels.errors import UserError
 
 if TYPE_CHECKING:
     from based_jax.evaluation.text_model import TextModel
@@ -56,7 +57,6 @@ def run(values: flags.FlagValues) -> Result:
     from based_jax.evaluation.harness.suites import Suite
     from based_jax.evaluation.text_model import TextModel
     from based_jax.loading import load_stored, load_tokenizer
-    from pallas_kernels.errors import UserError
 
     mesh, predicts = common.read_mesh(values), values.tasks or values.recall
     output = values.output or (predicts and time.strftime("evals/%Y-%m-%d-%H%M%S"))
@@ -96,7 +96,6 @@ def _held_out(values: flags.FlagValues, stored: "Stored", model: "TextModel") ->
     from based_jax.data.sources import open_source
     from based_jax.data.training_data import open_data
     from based_jax.evaluation import accuracy, breakdown, held_out, recall_slice
-    from pallas_kernels.errors import UserError
 
     config, tokenizer, sizes = stored.run, model.tokenizer, (model.mesh, model.batch_size)
     if config and config.data.classes and values.data:
@@ -127,7 +126,6 @@ def _held_out(values: flags.FlagValues, stored: "Stored", model: "TextModel") ->
 
 def _task_data(values: flags.FlagValues) -> dict[str, Any]:
     from based_jax import storage
-    from pallas_kernels.errors import UserError
 
     for entry in (entry for entry in values.task_data if "=" not in entry):
         raise UserError(f"--task_data looks like piqa=valid.jsonl, not {entry!r}")

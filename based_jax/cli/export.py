@@ -6,6 +6,7 @@ from typing import Any
 from absl import flags
 
 from based_jax.cli import common
+from pallas_kernels.errors import UserError
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -48,7 +49,6 @@ def _parse(text: str, config: Any) -> dict[int, Any]:
     from based_jax.config.yaml_text import parse_yaml
     from based_jax.mixers.base import mixer_of_kind
     from based_jax.model.hybrids import inherited_settings
-    from pallas_kernels.errors import UserError
 
     match = re.fullmatch(r"(\d+(?:,\d+)*)=([\w.:]+) *(\{.*\})?", text)
     if match is None:

@@ -11,6 +11,7 @@ from typing import Any
 from absl import flags
 
 from based_jax.cli.tables import readable
+from pallas_kernels.errors import UserError
 
 COMMANDS = {
     "train": ("train", "Train a model, or resume a run."),
@@ -66,7 +67,6 @@ def run_program(
         return _fail(program, f"{str(error).rstrip('.')}; see {program} --help")
 
     from based_jax import hosts, runtime, storage
-    from pallas_kernels.errors import UserError
 
     runtime.configure()
     try:

@@ -4,6 +4,8 @@ from typing import Any
 
 from absl import flags
 
+from pallas_kernels.errors import UserError
+
 
 def define_flags(values: flags.FlagValues) -> None:
     text = "A file, folder or glob of text, JSONL (plain, gzip, zstd), Parquet or FASTA."
@@ -21,7 +23,6 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> dict[str, Any]:
     from based_jax import storage
     from based_jax.data import corpus, fasta, prepare, sources, tokenizers
-    from pallas_kernels.errors import UserError
 
     output = storage.resolve(values.output)
     # The store may lie inside the folder that it is made from.

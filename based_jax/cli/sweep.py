@@ -7,6 +7,7 @@ from typing import Any
 from absl import flags
 
 from based_jax.cli import common
+from pallas_kernels.errors import UserError
 
 MAX_POINTS = 10_000
 
@@ -21,15 +22,13 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list("seeds", ["0"], "The first tries every rate; the rest the best.", values)
     text = "The sweep's folder. The same command resumes it."
     flags.DEFINE_string("workdir", None, text, values, required=True)
-    common.define_data(values)
-    flags.DEFINE_multi_string("test_data", [], "Text to report on; it chooses nothing.", values)
+    common.define_data(values, test=True)
     common.define_shares(values)
 
 
 def run(values: flags.FlagValues) -> dict[str, Any]:
-    from based_jax import hosts, storage
+    from based_jax import storage
     from based_jax.config.loading import load_config
-    from based_jax.locking import sole_writer
     from based_jax.training.sweeps import plots, rows, runner
 
     points = [
@@ -45,16 +44,12 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
     workdir = storage.resolve(values.workdir)
     sweep = runner.Sweep(points, rates, seeds)
     results, finished = sweep.run(workdir, values.index, values.count, values.together)
-    if hosts.is_first() and results:
-        with sole_writer(workdir, wait=True):
-            rows.write_rows(workdir / "rows.jsonl", results)
-            plots.draw_sweep(results, workdir / "sweep.png")
+    rows.publish(results, workdir, plots.draw_sweep)
     return {"points": rows.summary(results), "finished": finished, "workdir": str(workdir)}
 
 
 def _grid(axes: list[str]) -> list[dict[str, Any]]:
     from based_jax.config.yaml_text import parse_yaml
-    from pallas_kernels.errors import UserError
 
     choices, size = {}, 1
     for axis in axes:
@@ -75,7 +70,6 @@ def _overrides(changes: dict[str, Any]) -> list[str]:
 
 
 def _numbers(values: flags.FlagValues, name: str, kind: type) -> list[Any]:
-    from pallas_kernels.errors import UserError
 
     try:
         return [kind(text) for text in getattr(values, name)]

@@ -30,6 +30,7 @@ def load_config(source: str | os.PathLike, overrides: Sequence[str] = ()) -> Con
         fields = yaml_text.parse_yaml(file.read(yaml_text.MAX_BYTES + 1), source)  # type: ignore
     if not isinstance(fields, dict):
         raise UserError(f"{source} must hold sections such as `model:`; see `based describe`")
+    fields = _lower_keys(fields, source)
     for override in overrides:
         _override(fields, override)
     return from_fields(Config, fields)
@@ -54,6 +55,8 @@ def from_fields(cls: type[T], fields: Any, where: str = "", *, may_import: bool 
     hints = {f.name: annotated[f.name] for f in dataclasses.fields(cls)}  # type: ignore[arg-type]
     values = {}
     for key, value in fields.items():
+        if key not in hints and str(key).lower() in hints.keys() - fields.keys():
+            key = key.lower()
         if key not in hints:
             close = difflib.get_close_matches(str(key), hints, n=1)
             mend = f"did you mean {where}{close[0]}?" if close else f"use {', '.join(hints)}"
@@ -93,17 +96,24 @@ def _value(hint: Any, value: Any, key: str, may_import: bool) -> Any:
         raise UserError(f"{key} cannot be {str(value).lower()}; it is not a switch")
     adapter = pydantic.TypeAdapter(hint)
     try:
-        return adapter.validate_python(_scientific(value) if hint in (int, int | None) else value)
+        return adapter.validate_python(value)
     except pydantic.ValidationError as error:
         raise UserError(f"{key} cannot be {value!r}: {error.errors()[0]['msg'].lower()}") from None
 
 
-def _scientific(value: Any) -> Any:
-    """YAML reads `1e5` as text."""
-    try:
-        return float(value) if isinstance(value, str) else value
-    except ValueError:
+def _lower_keys(value: Any, source: object, are_names: bool = False) -> Any:
+    """Keys may be in any case. A mixer's name and settings may be the user's own, so they stay."""
+    if isinstance(value, list):
+        return [_lower_keys(item, source) for item in value]
+    if not isinstance(value, dict):
         return value
+    lowered = {}
+    for key, item in value.items():
+        name = key if are_names else str(key).lower()
+        if name in lowered:
+            raise UserError(f"{source}: {name} is set twice, in different cases; drop one")
+        lowered[name] = item if are_names else _lower_keys(item, source, name == "mixers")
+    return lowered
 
 
 def _task(section: Any, key: str) -> tasks.Task:

@@ -21,7 +21,7 @@ class DataConfig:
         eval: what `--eval_data` sets. Without `train` too, held-out files of that library.
         test: text that only sweeps score, and that chooses nothing.
         tokenizer: `bytes`, `dna`, `gpt2`, or the path of a tokenizer.json.
-        text_field: the key or column that holds the text, in JSONL and Parquet.
+        text_field: the key or column that holds the text, in JSONL, CSV and Parquet.
         classes: the labels to tell apart, which makes the run a classifier's.
         label_field: the key or column that holds those.
         length: the number of tokens in a training sequence.

@@ -1,5 +1,6 @@
-"""YAML as config files need it: no repeated keys, bounded size, one-line errors."""
+"""YAML as config files need it: plain numbers, no repeated keys, bounded size, one-line errors."""
 
+import re
 from typing import Any
 
 import yaml
@@ -10,8 +11,25 @@ MAX_BYTES = 1 << 20
 MAX_NESTING = 16
 MAX_VALUES = 20_000
 
+# PyYAML's own rules read 1e-3 as text, 010 as 8, 1:30 as 90, `no` as false and 2024-01-01 as a day.
+_DIGITS, _EXPONENT = r"[0-9]+(?:_[0-9]+)*", r"[eE][-+]?[0-9]+"
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "merge": r"<<",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": rf"[-+]?(?:0|(?!0){_DIGITS})",
+    "float": rf"[-+]?(?:(?:{_DIGITS}\.[0-9]*|\.[0-9]+)(?:{_EXPONENT})?|{_DIGITS}{_EXPONENT}|\.inf)"
+    r"|\.nan",
+}
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that either set of rules would read as something else."""
+
 
 class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: dict = {}
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
@@ -19,6 +37,17 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+
+for _tag, _pattern in _SCALARS.items():
+    for _class in _Loader, _Dumper:
+        _class.add_implicit_resolver(
+            f"tag:yaml.org,2002:{_tag}", re.compile(rf"(?:{_pattern})\Z"), None
+        )
+
+
+def to_yaml(fields: dict[str, Any]) -> str:
+    return yaml.dump(fields, Dumper=_Dumper, sort_keys=False, default_flow_style=None)
 
 
 def parse_yaml(text: str | bytes, source: object) -> Any:
@@ -33,6 +62,10 @@ def parse_yaml(text: str | bytes, source: object) -> Any:
         raise UserError(f"{source}{line}: {error.problem}; mend the YAML") from None
     except yaml.YAMLError as error:
         raise UserError(f"{source} is not YAML text: {str(error).splitlines()[0]}") from None
+    except UserError:
+        raise
+    except (ValueError, LookupError, AttributeError):  # From a tag such as !!int, or 5,000 digits.
+        raise UserError(f"{source} holds a value that is not of its type; mend the YAML") from None
 
 
 def _check_size(text: str | bytes, source: object) -> None:

@@ -48,6 +48,8 @@ def documents(
     elif suffix in records.JSON_SUFFIXES:
         for number, record in records.json_records(path, progress):
             yield [_record_text(record, field, path, number)]
+    elif suffix in records.CSV_SUFFIXES:
+        yield from (cells for _, cells in records.csv_fields(path, [[field]], progress))
     else:
         yield text_blocks(path, progress)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from etils import epath
 
-from based_jax.data.text_files import Progress, numbered_lines
+from based_jax.data.text_files import HEADER_WITHIN, Progress, numbered_lines
 from based_jax.data.tokenizers import NOT_DNA
 from pallas_kernels.errors import UserError
 
@@ -32,19 +32,13 @@ class Regions:
         if path.is_dir() or not path.exists():
             raise UserError(f"no BED file {path}; check the path")
         self.path, self.intervals = path, collections.defaultdict[str, list[Interval]](list)
-        splits, begun = set(), False
-        for number, line in numbered_lines(path):
-            cells = _cells(line)
-            if cells[0].startswith("#") or cells[0] in ("track", "browser"):
-                continue
+        splits = set()
+        for number, cells in _bed_rows(path):
             numbers = [int(cell) for cell in cells[1:3] if cell.isdecimal() and len(cell) < 19]
-            if not begun and not any(re.fullmatch(r"[-+\d.,]+", cell) for cell in cells[1:3]):
-                continue  # A title or a header.
             if len(numbers) < 2 or numbers[0] >= numbers[1]:
                 raise UserError(
                     f"{path}, line {number}: not a name, a start and a later end; mend or drop it"
                 )
-            begun = True
             splits.update(cells[3:4])
             if split is None or cells[3:4] == [split]:
                 self.intervals[cells[0]].append(Interval(*numbers, number))  # type: ignore[call-arg]
@@ -91,10 +85,19 @@ def records(path: epath.Path, progress: Progress) -> Iterator[tuple[str, Iterato
 
     lines = (pair for pair in numbered_lines(path, progress) if not pair[1].startswith((";", "#")))
     for (_, found), group in itertools.groupby(lines, record_of):
-        number, _ = next(group)
         if found is None:
+            _check_title(path, group)
+        else:
+            yield found, _blocks(path, itertools.islice(group, 1, None))
+    if name is None:
+        raise UserError(f"{path} has no > header; is it FASTA?")
+
+
+def _check_title(path: epath.Path, lines: Iterator[tuple[int, str]]) -> None:
+    """What comes before the first header is left out, so it must not be bases."""
+    for count, (number, line) in enumerate(lines):
+        if count == HEADER_WITHIN or re.fullmatch(r"[ACGTUN\s]+|.*[ACGTUN]{16}.*", line, re.I):
             raise UserError(f"{path}, line {number}: text before any > header; is it FASTA?")
-        yield found, _blocks(path, group)  # noqa: B031
 
 
 def _blocks(path: epath.Path, lines: Iterator[tuple[int, str]]) -> Iterator[str]:
@@ -104,6 +107,28 @@ def _blocks(path: epath.Path, lines: Iterator[tuple[int, str]]) -> Iterator[str]
             number = next(number for number, line in batch if stray[0] in line)
             raise UserError(f"{path}, line {number}: {stray[0]!r} is not a base; mend it")
         yield bases
+
+
+def _bed_rows(path: epath.Path) -> Iterator[tuple[int, list[str]]]:
+    """Each interval's line number and cells, without comments, a title or a header."""
+    rows = (
+        (number, cells)
+        for number, line in numbered_lines(path)
+        if any(cells := _cells(line)) and not re.match(r"#|(track|browser)$", cells[0], re.I)
+    )
+    first = list(itertools.islice(rows, HEADER_WITHIN))
+    heading = 0
+    for index, (number, cells) in enumerate(first):
+        numbers = [bool(re.fullmatch(r"[-+\d.,]+", cell)) for cell in cells[1:3]]
+        if numbers == [True, True]:
+            break
+        # A line with a number may be a damaged interval, unless a header follows it.
+        starts = [n for n, cell in enumerate(cells[:4]) if re.fullmatch(r"\w*start", cell, re.I)]
+        if starts and starts[0] != 1:
+            raise UserError(f"{path}, line {number}: put the columns in the order name, start, end")
+        if starts or (heading == index and not any(numbers)):
+            heading = index + 1
+    return itertools.chain(first[heading:], rows)
 
 
 def _cells(line: str) -> list[str]:

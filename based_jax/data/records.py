@@ -1,7 +1,6 @@
 """Tables of records as people save them: JSONL, or CSV with any usual separator."""
 
 import csv
-import io
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,12 +9,11 @@ from typing import Any
 from etils import epath
 
 from based_jax.data import text_files
+from based_jax.data.text_files import HEADER_WITHIN
 from pallas_kernels.errors import UserError
 
-JSON_SUFFIXES = ("jsonl", "ndjson", "json")
-SEPARATORS = ",;\t"
-# A spreadsheet may put a title, or `sep=;`, above the header.
-HEADER_WITHIN = 10
+JSON_SUFFIXES, CSV_SUFFIXES = ("jsonl", "ndjson", "json"), ("csv", "tsv")
+SEPARATORS = ",;\t|"
 Fields = Sequence[Sequence[str]]
 """For each wanted field, the names that it may have, the preferred first."""
 
@@ -54,9 +52,7 @@ def json_records(
 
 def read_fields(path: epath.Path, fields: Fields) -> list[Any]:
     """For each record, a tuple of its place in the file and its values of `fields`."""
-    if path.is_dir() or not path.exists():
-        raise UserError(f"no file {path}; check the path")
-    read = _json_fields if text_files.suffix_of(path) in JSON_SUFFIXES else _csv_fields
+    read = _json_fields if text_files.suffix_of(path) in JSON_SUFFIXES else csv_fields
     rows = [(f"{path}, line {number}", *values) for number, values in read(path, fields)]
     if not rows:
         raise UserError(f"{path} holds no records; give data that does")
@@ -72,14 +68,18 @@ def _json_fields(path: epath.Path, fields: Fields) -> Iterator[tuple[int, list[A
         yield number, [record[key] for key in keys if key is not None]
 
 
-def _csv_fields(path: epath.Path, fields: Fields) -> Iterator[tuple[int, list[Any]]]:
+def csv_fields(
+    path: epath.Path, fields: Fields, progress: text_files.Progress = int
+) -> Iterator[tuple[int, list[Any]]]:
+    """Each row's first line's number, and its cells for `fields`."""
     csv.field_size_limit(text_files.MAX_RECORD_CHARACTERS)
-    lines = io.StringIO(text_files.whole_text(path), newline=None).readlines()
+    lines = text_files.lines(path, progress)
     start, separator, header, columns = _header(path, lines, fields)
-    reader, number = csv.reader(lines[start:], delimiter=separator, strict=True), start + 1
+    reader, number = _reader(lines, separator, strict=True), start + 1
     try:
         for cells in reader:
-            if any(map(str.strip, cells)):
+            # Files joined end to end repeat their header.
+            if any(map(str.strip, cells)) and cells != header:
                 if len(cells) < len(header) or any(cells[len(header) :]):
                     raise csv.Error(f"{len(cells)} cells under {len(header)} headings")
                 yield number, [cells[column] for column in columns]
@@ -90,16 +90,21 @@ def _csv_fields(path: epath.Path, fields: Fields) -> Iterator[tuple[int, list[An
         ) from None
 
 
-def _header(path: epath.Path, lines: list[str], fields: Fields) -> tuple[int, str, list, list]:
-    """The header's line number, separator and cells, and the column of each field."""
+def _header(path: epath.Path, lines: Iterator[str], fields: Fields) -> tuple[int, str, list, list]:
+    """Reads up to the header: its line's number, separator and cells, and each field's column."""
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     for number, line in itertools.islice(filled, HEADER_WITHIN):
         for separator in SEPARATORS:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            cells = next(_reader([line], separator, strict=False))
             keys = [find(names, cells, f"{path}, line {number}") for names in fields]
             if None not in keys:
-                return number, separator, cells, [cells.index(key) for key in keys]  # type: ignore[arg-type]
+                return number, separator, cells, [cells.index(key) for key in keys]
     wanted = " and ".join(" or ".join(names) for names in fields)
     raise UserError(
         f"{path} has no header with {wanted} in its first {HEADER_WITHIN} lines; add one"
     )
+
+
+def _reader(lines: Iterable[str], separator: str, strict: bool) -> Any:
+    ended = (line + "\n" for line in lines)
+    return csv.reader(ended, delimiter=separator, skipinitialspace=True, strict=strict)

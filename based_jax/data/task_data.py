@@ -40,6 +40,7 @@ class TaskData:
         self.test = [_vary(config, entry, sets.test_count) for entry in sets.test or unsized]
         if sum(v.size for v in self.train) > MAX_EPOCH_STEPS * self._batch_size:
             raise UserError(f"an epoch has at most {MAX_EPOCH_STEPS:,} steps; lower a count")
+        self.longest_test = max(variation.task.length for variation in self.test)
         self.tokenizer = tokenizers.numerals(config.model.vocab_size)
         self._epoch = [
             (index, part)
@@ -75,7 +76,7 @@ def rows_of(examples: Examples, rows: Sequence[int]) -> Batch:
 def _vary(config: Config, entry: dict[str, Any], default_size: int) -> Variation:
     settings = dict(entry)
     size = settings.pop("count", default_size)
-    if type(size) is not int or size < 1:
+    if type(size) not in (int, float) or size % 1 or size < 1:
         raise UserError(f"a count of examples must be a whole number from 1, not {size!r}")
     fields = to_fields(config.task) | settings
     fields.pop("kind")
@@ -84,4 +85,4 @@ def _vary(config: Config, entry: dict[str, Any], default_size: int) -> Variation
     for name, needed in ("vocab_size", task.vocab_size), ("learned_positions", task.length):
         if needed > (getattr(model, name) or needed):
             raise UserError(f"the task needs model.{name} of at least {needed}; raise it")
-    return Variation(settings, task, size)
+    return Variation(settings, task, int(size))

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import gzip
+import io
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -15,6 +16,8 @@ from pallas_kernels.errors import UserError
 
 BLOCK_BYTES = 1 << 18
 MAX_RECORD_CHARACTERS, MAX_WHOLE_CHARACTERS = 1 << 28, 1 << 30
+# A spreadsheet may put a title, or `sep=;`, above the header.
+HEADER_WITHIN = 10
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
@@ -66,29 +69,34 @@ def whole_text(path: epath.Path) -> str:
     return "".join(blocks)
 
 
-def numbered_lines(path: epath.Path, progress: Progress = int) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, numbered from 1."""
+def lines(path: epath.Path, progress: Progress = int) -> Iterator[str]:
+    """The lines without their ends, which may be LF, CRLF or CR."""
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
     number, size = 1, 0
     unfinished: list[str] = []
     for block in text_blocks(path, progress):
-        *lines, rest = block.split("\n")
-        if lines:
-            lines[0] = "".join([*unfinished, lines[0]])
+        *ended, rest = newlines.decode(block).split("\n")
+        if ended:
+            ended[0] = "".join([*unfinished, ended[0]])
             unfinished, size = [], 0
-        yield from ((n, line) for n, line in enumerate(lines, number) if line.strip())
-        number, size = number + len(lines), size + len(rest)
+        yield from ended
+        number, size = number + len(ended), size + len(rest)
         unfinished.append(rest)
         if size > MAX_RECORD_CHARACTERS:
             raise UserError(
                 f"{path}, line {number}: over {MAX_RECORD_CHARACTERS:,} characters; split it"
             )
-    if last := "".join(unfinished).strip():
-        yield number, last
+    yield "".join(unfinished)
+
+
+def numbered_lines(path: epath.Path, progress: Progress = int) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, numbered from 1."""
+    return ((n, line) for n, line in enumerate(lines(path, progress), 1) if line.strip())
 
 
 def _byte_blocks(path: epath.Path, progress: Progress) -> Any:
     """Decompressed blocks, and then an empty one."""
-    if not path.exists():
+    if path.is_dir() or not path.exists():
         raise UserError(f"no file {path}; check the path")
     with path.open("rb") as opened:
         file: Any = opened

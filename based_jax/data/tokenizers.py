@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from etils import epath
 
+from based_jax.data.text_files import whole_text
 from based_jax.hub import download
 from pallas_kernels.errors import UserError
 
@@ -159,10 +160,10 @@ def open_tokenizer(name: str | epath.Path) -> Tokenizer:
         path /= FILE_NAME
     if path is None or not path.exists():
         raise UserError(f"no tokenizer {name}; use {', '.join(BUILTIN)}, gpt2 or a {FILE_NAME}")
+    definition = whole_text(path)
     try:
-        definition = path.read_bytes().decode("utf-8-sig")
         builtin = BUILTIN.get(json.loads(definition).get("builtin"))
-    except (ValueError, AttributeError, TypeError):
+    except (ValueError, AttributeError, TypeError, RecursionError):
         raise UserError(f"{path} is not a {FILE_NAME}: it holds no JSON object") from None
     return builtin() if builtin else LibraryTokenizer(definition, path)
 

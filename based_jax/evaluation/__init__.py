@@ -1,11 +1,12 @@
 """Measurements of a model. `HarnessModel` is public, and needs the `eval` extra."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
+from pallas_kernels import lazy
 
-def __getattr__(name: str) -> Any:
-    if name != "HarnessModel":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if TYPE_CHECKING:
     from based_jax.evaluation.harness.adapter import HarnessModel
 
-    return HarnessModel
+__all__ = ["HarnessModel"]
+
+__getattr__, __dir__ = lazy.exports(__name__, {"harness.adapter": __all__})

@@ -1,7 +1,6 @@
 """Sequence mixers, one to a file. Whatever is not in `__all__` is internal."""
 
 from based_jax.mixers.attention import Attention, AttentionConfig, WindowAttention, WindowConfig
-from based_jax.mixers.base import Mixer
 from based_jax.mixers.gated_conv import GatedConv, GatedConvConfig
 from based_jax.mixers.gated_deltanet import GatedDeltaNet, GatedDeltaNetConfig
 from based_jax.mixers.h3 import H3, H3Config
@@ -31,7 +30,6 @@ __all__ = [
     "LogLinearConfig",
     "Mamba",
     "MambaConfig",
-    "Mixer",
     "ScalarDecay",
     "ScalarDecayConfig",
     "SmallConv",

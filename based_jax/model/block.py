@@ -1,5 +1,6 @@
 """One layer: a sequence mixer and an MLP, each behind a norm and inside a residual."""
 
+import functools
 from typing import Any
 
 import jax
@@ -31,10 +32,10 @@ class Block(nnx.Module):
     def __call__(
         self, h: jax.Array, state: Any, segment_ids: jax.Array | None, key: jax.Array | None = None
     ) -> tuple[jax.Array, Any]:
-        own = (
-            {"key": jax.random.fold_in(key, 2)} if self.mixer.takes_key and key is not None else {}
-        )
-        mixed, state = self.mixer(self.mixer_norm(h), state=state, segment_ids=segment_ids, **own)
+        mix: Any = self.mixer
+        if key is not None and mix.takes_key:
+            mix = functools.partial(mix, key=jax.random.fold_in(key, 2))
+        mixed, state = mix(self.mixer_norm(h), state=state, segment_ids=segment_ids)
         h += dropout(mixed, self.dropout, key, 0)
         if self.mlp_norm is not None:
             x = self.mlp_norm(h)

@@ -63,8 +63,6 @@ class ModelConfig:
         checks.below_one(self, "dropout", "embedding_dropout")
         checks.at_least(0, self, "norm_epsilon")
         checks.at_least(1e-30, self, "output_std", "init_scale")
-        if self.final_norm not in (None, "rms", "layer"):
-            raise UserError(f"final_norm must be rms or layer, not {self.final_norm!r}")
         if isinstance(self.layers, str) or not len(self.layers) >= 1:
             raise UserError("layers must list at least one mixer, such as [conv, taylor, window]")
         if (self.depth or len(self.layers)) > MAX_DEPTH:

@@ -4,12 +4,12 @@ import os
 
 import numpy as np
 import safetensors.numpy
-import yaml
 from jax.experimental import multihost_utils
 
 from based_jax import hosts, storage
 from based_jax.config.loading import from_fields, to_fields
 from based_jax.config.schema import DataConfig
+from based_jax.config.yaml_text import to_yaml
 from based_jax.data import tokenizers
 from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import LanguageModel
@@ -41,15 +41,14 @@ def export(
     files = {
         "model.safetensors": safetensors.numpy.save(weights),
         tokenizers.FILE_NAME: tokenizer.to_json(),
-        "finetune.yaml": yaml.safe_dump(fine_tuning, sort_keys=False, default_flow_style=None),
+        "finetune.yaml": to_yaml(fine_tuning),
     }
 
     def write() -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        for name in (
-            name for name in (*files, "config.json", "run.json") if (folder / name).exists()
-        ):
-            raise UserError(f"{folder} already holds {name}; export to a new folder")
+        for name in (*files, "config.json", "run.json"):
+            if (folder / name).exists():
+                raise UserError(f"{folder} already holds {name}; export to a new folder")
         for name, content in files.items():
             storage.write_atomically(folder / name, content)  # type: ignore[arg-type]
         manifest = {"model": fields, "length": length}

@@ -8,7 +8,8 @@ import collections
 import math
 import pickle
 import zipfile
-from typing import IO, Any, NamedTuple
+from collections.abc import Callable
+from typing import IO, Any
 
 import ml_dtypes
 import numpy as np
@@ -16,7 +17,7 @@ from etils import epath
 
 from pallas_kernels.errors import UserError
 
-MAX_PICKLE_BYTES = 64 << 20
+MAX_PICKLE_BYTES, MAX_TUPLE = 16 << 20, 32
 STORAGE_TYPES = {
     "BFloat16Storage": ml_dtypes.bfloat16,
     "BoolStorage": np.bool_,
@@ -29,15 +30,38 @@ STORAGE_TYPES = {
 }
 
 
-class _Tensor(NamedTuple):
-    storage: tuple
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+class _Tensor:
+    """Where a tensor lies. Its sizes are checked, since Python would multiply a string too."""
+
+    def __init__(self, storage: tuple, offset: int, shape: tuple, strides: tuple) -> None:
+        _, self.type, self.key, *_ = storage
+        self.offset, self.shape, self.strides = offset, shape, strides
+        sized = all(type(n) is int and 0 <= n < 1 << 48 for n in (offset, *shape, *strides))
+        if not (sized and type(self.type) is type(self.key) is str and len(shape) <= MAX_TUPLE):
+            raise ValueError("a tensor's description is damaged")
+
+
+def _shallow(load: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Refuses large or deeply nested tuples, whose hash could take for ever."""
+
+    def checked(unpickler: Any) -> None:
+        load(unpickler)
+        made = unpickler.stack[-1]
+        inner = (item for part in made if type(part) is tuple for item in part)
+        if len(made) > MAX_TUPLE or tuple in map(type, inner):
+            raise pickle.UnpicklingError("it nests more than tensors do")
+
+    return checked
 
 
 class _Unpickler(pickle._Unpickler):
     """The pure-Python unpickler: the C one allocates whatever a damaged memo index asks for."""
+
+    dispatch = {
+        code: _shallow(load) if "tuple" in load.__name__ else load
+        for code, load in pickle._Unpickler.dispatch.items()
+        if code != pickle.BYTEARRAY8[0]  # It allocates its stated length before reading.
+    }
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and name in STORAGE_TYPES:
@@ -67,8 +91,10 @@ def read_torch_archive(path: epath.Path) -> dict[str, np.ndarray]:
 
 def _read(file: IO[bytes], size: int) -> dict[str, np.ndarray]:
     archive = zipfile.ZipFile(file)
-    # PyTorch stores its members uncompressed, so none can be larger than the file.
-    if sum(member.file_size for member in archive.infolist()) > size:
+    members = archive.infolist()
+    if any(member.compress_type != zipfile.ZIP_STORED for member in members):
+        raise ValueError("it is compressed, which PyTorch never does")
+    if sum(max(member.file_size, member.compress_size) for member in members) > size:
         raise ValueError("its members are larger than the file")
     (index,) = [name for name in archive.namelist() if name.endswith("/data.pkl")]
     root = index.removesuffix("data.pkl")
@@ -81,11 +107,10 @@ def _read(file: IO[bytes], size: int) -> dict[str, np.ndarray]:
     for name, tensor in _Unpickler(archive.open(index)).load().items():
         if not isinstance(name, str) or not isinstance(tensor, _Tensor):
             raise ValueError(f"{name} is not a tensor")
-        _, storage_type, key, *_ = tensor.storage
-        if key not in buffers:
-            data = archive.read(f"{root}data/{key}")
-            buffers[key] = np.frombuffer(data, STORAGE_TYPES[storage_type])
-        arrays[name] = _view(buffers[key], tensor)
+        if tensor.key not in buffers:
+            data = archive.read(f"{root}data/{tensor.key}")
+            buffers[tensor.key] = np.frombuffer(data, STORAGE_TYPES[tensor.type])
+        arrays[name] = _view(buffers[tensor.key], tensor)
     return arrays
 
 

@@ -5,14 +5,12 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import yaml
-
 from based_jax import storage
 from based_jax.config import yaml_text
 from based_jax.config.loading import from_fields, to_fields
 from based_jax.config.schema import Config
 from based_jax.data import tokenizers
-from based_jax.training.checkpoints import saved_steps
+from based_jax.run.checkpoints import saved_steps
 from pallas_kernels.errors import UserError
 
 FORMAT, FORMAT_VERSION = "based-jax run", 1
@@ -74,12 +72,14 @@ class RunFolder:
             if before.get(key) != now.get(key)
             and not any(fnmatch.fnmatch(key, pattern) for pattern in FREE_KEYS)
         ]
-        stored = storage.read_json(self.path / MANIFEST)["fingerprints"]
+        stored = storage.read_json(self.path / MANIFEST).get("fingerprints")
+        if not isinstance(stored, dict):
+            raise UserError(f"{self.path / MANIFEST} has lost its fingerprints; restore it")
         origin = {"tokenizer": before["data.tokenizer"], "data": before["data.train"] or "built in"}
         differences += [
             f"its {name} ({origin[name]}) had other contents"
             for name, fingerprint in fingerprints.items()
-            if stored[name] != fingerprint
+            if stored.get(name) != fingerprint
         ]
         if differences:
             raise UserError(
@@ -92,8 +92,7 @@ class RunFolder:
     ) -> None:
         manifest = {"fingerprints": fingerprints}
         storage.write_manifest(self.path / MANIFEST, FORMAT, FORMAT_VERSION, manifest)
-        text = yaml.safe_dump(to_fields(config), sort_keys=False, default_flow_style=None)
-        storage.write_atomically(self.path / "config.yaml", text)
+        storage.write_atomically(self.path / "config.yaml", yaml_text.to_yaml(to_fields(config)))
         storage.write_atomically(self.path / tokenizers.FILE_NAME, tokenizer.to_json())
 
 

@@ -1,4 +1,4 @@
-"""Synthetic tasks, each seeded and with an exact solver. They import NumPy and nothing else."""
+"""Synthetic tasks, each seeded and with an exact solver. They need NumPy and no JAX."""
 
 from based_jax.tasks.base import Examples, Task
 from based_jax.tasks.composition import Composition

@@ -1,11 +1,13 @@
 """What every task offers."""
 
 import abc
-import typing
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+
+from based_jax import checks
+from pallas_kernels.errors import UserError
 
 IGNORED = -100
 """The label of a position that is not scored."""
@@ -52,15 +54,11 @@ class Task(abc.ABC):
 
     def _check(self, **least: int) -> None:
         """Raises for a size below its least, a choice that is not offered, or a task too large."""
-        for name, hint in typing.get_type_hints(type(self)).items():
-            choices = typing.get_args(hint)
-            if typing.get_origin(hint) is typing.Literal and getattr(self, name) not in choices:
-                raise ValueError(f"{name} must be one of {', '.join(choices)}")
+        checks.literals(self)
         for name, minimum in least.items():
-            if getattr(self, name) < minimum:
-                raise ValueError(f"{name} must be at least {minimum}, not {getattr(self, name)}")
+            checks.at_least(minimum, self, name)
         if self.length > MAX_LENGTH or self.vocab_size > MAX_VOCABULARY:
-            raise ValueError(
+            raise UserError(
                 f"the task is past the limit of {MAX_LENGTH:,} tokens an example and "
                 f"{MAX_VOCABULARY:,} token ids; make it smaller"
             )

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from based_jax.tasks.base import IGNORED, Examples, Seed, Task
+from pallas_kernels.errors import UserError
 
 MAX_STEPS = 64
 
@@ -40,7 +41,7 @@ class Composition(Task):
 
     def __post_init__(self) -> None:
         if not 1 <= self.steps <= MAX_STEPS or min(self.branches, default=0) < 1:
-            raise ValueError(f"steps must be from 1 to {MAX_STEPS}, and branches at least 1")
+            raise UserError(f"steps must be from 1 to {MAX_STEPS}, and branches at least 1")
         self._check(size=2)
 
     @property

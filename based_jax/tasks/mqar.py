@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from based_jax.tasks.base import IGNORED, Examples, Seed, Task, distinct
+from pallas_kernels.errors import UserError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +33,7 @@ class MQAR(Task):
     def __post_init__(self) -> None:
         self._check(pairs=1, length=4 * self.pairs, vocab_size=2 * self.pairs + 2)
         if self.length % 2 or not math.isfinite(self.power):
-            raise ValueError("length must be even, and power finite")
+            raise UserError("length must be even, and power finite")
 
     @property
     def value_count(self) -> int:

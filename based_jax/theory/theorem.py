@@ -14,7 +14,11 @@ from pallas_kernels.errors import UserError
 
 @dataclasses.dataclass(frozen=True)
 class HierarchyTheorem:
-    """The theorem at L = `steps`."""
+    """Theorem 1.1.
+
+    Attributes:
+        steps: L, the number of functions composed.
+    """
 
     steps: int
 

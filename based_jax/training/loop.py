@@ -16,9 +16,10 @@ from based_jax.evaluation.held_out import held_out_scores
 from based_jax.locking import sole_writer
 from based_jax.mesh import BatchLayout, make_mesh
 from based_jax.model.language_model import LanguageModel
-from based_jax.training import checkpoints, resume
+from based_jax.run import checkpoints
+from based_jax.run.folder import RunFolder
+from based_jax.training import resume
 from based_jax.training.metrics import MetricsLog, Profile, Speedometer
-from based_jax.training.run_folder import RunFolder
 from based_jax.training.step import Trainer, TrainState
 
 

@@ -100,11 +100,14 @@ class MetricsLog:
 
 def read_rows(path: epath.Path) -> list[Row]:
     """The complete rows. A last line with no end was cut short by a kill."""
-    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     try:
-        return [json.loads(line) for line in lines if line.strip()]
+        rows = [json.loads(line) for line in lines if line.strip()]
+        if not all(isinstance(row, dict) and isinstance(row.get("step"), int) for row in rows):
+            raise ValueError("it has no step")
     except ValueError as error:
         raise UserError(f"{path} has a damaged row ({error}); mend or delete it") from None
+    return rows
 
 
 class Work:

@@ -8,8 +8,8 @@ import optax
 from based_jax import hosts
 from based_jax.loading import load
 from based_jax.model.weights import weights_of
-from based_jax.training import checkpoints
-from based_jax.training.run_folder import RunFolder
+from based_jax.run import checkpoints
+from based_jax.run.folder import RunFolder
 from based_jax.training.schedule import Schedule
 from based_jax.training.step import Trainer, TrainState
 from pallas_kernels.errors import UserError

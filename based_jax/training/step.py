@@ -45,28 +45,23 @@ class Trainer:
         self._draw = jax.jit(self.blueprint.initial_weights, out_shardings=weights)
         self._begin = jax.jit(self._start, out_shardings=self.shardings, donate_argnums=0)
 
-    def serving(self, config: Config) -> "Trainer":
-        """A trainer for `config`, which keeps these compilations if only seeds and rate differ."""
-        if with_trial(config, 0, 0) != with_trial(self.config, 0, 0):
-            return Trainer(config, make_mesh(config.mesh))
-        twin = copy.copy(self)
-        twin.config = config
-        return twin
-
-    @property
-    def seed(self) -> np.uint32:
-        return np.uint32(self.config.train.seed)
-
-    def initial_state(self, weights: Weights | None = None) -> TrainState:
-        """Drawn straight into its shards, unless `weights` are given."""
-        return self._begin(weights or self._draw(jax.random.key(self.config.train.seed)), self.seed)
-
-    def abstract_state(self) -> TrainState:
-        return jax.tree.map(
-            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-            jax.eval_shape(self._start, self.blueprint.shapes, self.seed),
-            self.shardings,
-        )
+    def update(self, state: TrainState, batch: Batch, rate: Any) -> tuple[TrainState, dict]:
+        """What `step` compiles. A step that is not finite changes only `failures`."""
+        config = self.config.optimizer
+        loss, gradient = self.loss_and_gradient(state.weights, batch, state.adam.count, state.seed)
+        norm = optax.tree.norm(gradient)
+        if config.clip_norm is not None:
+            gradient = optax.tree.scale(jnp.minimum(1, config.clip_norm / norm), gradient)
+        updates, adam = self._adam.update(gradient, state.adam)
+        weights = {
+            name: w - rate * (updates[name] + config.weight_decay * self._decayed(name) * w)
+            for name, w in state.weights.items()
+        }
+        finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+        stepped = TrainState(weights, adam, jnp.int32(0), state.seed)  # type: ignore[arg-type]
+        skipped = state._replace(failures=state.failures + 1)
+        state = optax.tree.where(finite, stepped, skipped)
+        return state, {"loss": loss, "gradient_norm": norm, "failures": state.failures}
 
     def loss_and_gradient(
         self, weights: Weights, batch: Batch, step: Any = 0, seed: Any = 0
@@ -96,26 +91,31 @@ class Trainer:
 
         return jax.lax.scan(add, zero, (parts, jnp.arange(count)))[0]
 
+    def serving(self, config: Config) -> "Trainer":
+        """A trainer for `config`, which keeps these compilations if only seeds and rate differ."""
+        if with_trial(config, 0, 0) != with_trial(self.config, 0, 0):
+            return Trainer(config, make_mesh(config.mesh))
+        twin = copy.copy(self)
+        twin.config = config
+        return twin
+
+    @property
+    def seed(self) -> np.uint32:
+        return np.uint32(self.config.train.seed)
+
+    def initial_state(self, weights: Weights | None = None) -> TrainState:
+        """Drawn straight into its shards, unless `weights` are given."""
+        return self._begin(weights or self._draw(jax.random.key(self.config.train.seed)), self.seed)
+
+    def abstract_state(self) -> TrainState:
+        return jax.tree.map(
+            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            jax.eval_shape(self._start, self.blueprint.shapes, self.seed),
+            self.shardings,
+        )
+
     def _start(self, weights: Weights, seed: Any) -> TrainState:
         return TrainState(weights, self._adam.init(weights), jnp.int32(0), seed)  # type: ignore
-
-    def update(self, state: TrainState, batch: Batch, rate: Any) -> tuple[TrainState, dict]:
-        """What `step` compiles. A step that is not finite changes only `failures`."""
-        config = self.config.optimizer
-        loss, gradient = self.loss_and_gradient(state.weights, batch, state.adam.count, state.seed)
-        norm = optax.tree.norm(gradient)
-        if config.clip_norm is not None:
-            gradient = optax.tree.scale(jnp.minimum(1, config.clip_norm / norm), gradient)
-        updates, adam = self._adam.update(gradient, state.adam)
-        weights = {
-            name: w - rate * (updates[name] + config.weight_decay * self._decayed(name) * w)
-            for name, w in state.weights.items()
-        }
-        finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        stepped = TrainState(weights, adam, jnp.int32(0), state.seed)  # type: ignore[arg-type]
-        skipped = state._replace(failures=state.failures + 1)
-        state = optax.tree.where(finite, stepped, skipped)
-        return state, {"loss": loss, "gradient_norm": norm, "failures": state.failures}
 
     def _decayed(self, name: str) -> bool:
         marks = self.blueprint.variables[name].get_metadata()

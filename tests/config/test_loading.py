@@ -34,7 +34,7 @@ def test_overrides_are_read_as_people_type_them():
         ("model.layers=conv,tailor", "unknown mixer 'tailor'"),
         ("train.steps=0", "in train: steps must be"),
         ("train.steps=1.5", "train.steps cannot be 1.5"),
-        ("train.steps=yes", "not a switch"),
+        ("train.steps=true", "not a switch"),
         ("train.steps.x=1", "is a value"),
         ("optimizer.learning_rate=.nan", "must be finite"),
         ("model.dtype=half", "model.dtype cannot be 'half'"),

@@ -52,22 +52,6 @@ def test_nanogpt_bare_with_a_header_and_in_parts(tmp_path):
     assert_holds_ids(tmp_path / "*.bin")
 
 
-def test_a_damaged_megatron_index_is_an_error_and_never_a_crash(tmp_path):
-    rng, refused = np.random.default_rng(0), 0
-    for case in range(200):
-        write_megatron(tmp_path / str(case))
-        path = tmp_path / f"{case}.idx"
-        data = bytearray(path.read_bytes())
-        data[rng.integers(len(data))] = rng.integers(256)
-        path.write_bytes(data[: rng.integers(len(data))] if case % 4 == 0 else data)
-        try:
-            source = open_source([str(path)], ByteTokenizer())
-            assert len(source.starts(0, len(source))) == len(source.tokens(0, len(source)))
-        except UserError:
-            refused += 1
-    assert refused > 80
-
-
 def test_foreign_ids_outside_the_vocabulary_are_one_line(tmp_path):
     np.full(200, 50_000, "<u2").tofile(tmp_path / "gpt2.bin")
     args = ["--config=tiny", "--workdir", tmp_path / "run", "--data", tmp_path / "gpt2.bin"]

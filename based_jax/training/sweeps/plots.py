@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from etils import epath
 
 from based_jax import plotting
 from based_jax.training.sweeps.rows import Row, chosen, headline, spread
@@ -42,7 +43,7 @@ def draw_bars(axes: Any, rows: list[Row], name: Callable[[Row], str]) -> None:
     axes.invert_yaxis()
 
 
-def draw_sweep(rows: list[Row], path: Any) -> None:
+def draw_sweep(rows: list[Row], workdir: epath.Path) -> None:
     """Each point's main score against its state, for a sweep that has no plot of its own."""
     figure, (axes,) = plotting.new_figure()
     draw_curves(
@@ -55,4 +56,4 @@ def draw_sweep(rows: list[Row], path: Any) -> None:
     axes.set(xscale="log", xlabel="state (bytes)", ylabel=[*names, ""][0].replace("_", " "))
     plotting.plain_log_labels(axes.xaxis)
     figure.legend(loc="outside right upper", fontsize="small")
-    plotting.save_figure(figure, path)
+    plotting.save_figure(figure, workdir / "sweep.png")

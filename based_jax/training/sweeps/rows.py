@@ -10,10 +10,11 @@ from typing import Any
 
 from etils import epath
 
-from based_jax import storage
+from based_jax import hosts, storage
 from based_jax.config.loading import from_fields, to_fields
 from based_jax.config.schema import Config, MeshConfig
-from based_jax.data.text_files import numbered_lines
+from based_jax.data.records import json_records
+from based_jax.locking import sole_writer
 from pallas_kernels.errors import UserError
 
 FORMAT, FORMAT_VERSION = "based-jax sweep row", 1
@@ -45,20 +46,19 @@ class RowFolder:
         storage.write_atomically(self.path / f"{name}.json", _line(row))
 
 
-def write_rows(path: epath.Path, rows: Iterable[Row]) -> None:
-    storage.write_atomically(path, "".join(map(_line, rows)))
+def publish(
+    rows: list[Row], workdir: epath.Path, draw: Callable[[list[Row], epath.Path], None]
+) -> None:
+    """Writes rows.jsonl and calls `draw(rows, workdir)`, while no other machine does."""
+    if hosts.is_first() and rows:
+        with sole_writer(workdir, wait=True):
+            storage.write_atomically(workdir / "rows.jsonl", "".join(map(_line, rows)))
+            draw(rows, workdir)
 
 
 def read_rows(path: epath.Path) -> list[Row]:
-    """Reads what `write_rows` wrote, compressed or not."""
-    rows = []
-    for number, line in numbered_lines(path):
-        try:
-            fields = json.loads(line)
-        except (ValueError, RecursionError):
-            raise UserError(f"{path}, line {number} is not JSON; restore the file") from None
-        rows.append(_checked(fields, f"{path}, line {number},"))
-    return rows
+    """Reads what `publish` wrote, compressed or not."""
+    return [_checked(row, f"{path}, line {number},") for number, row in json_records(path)]
 
 
 def best_rate(rows: list[Row]) -> float:

@@ -17,10 +17,10 @@ from based_jax.data.training_data import TrainingData, open_data
 from based_jax.evaluation.held_out import held_out_scores
 from based_jax.mesh import make_mesh
 from based_jax.model.language_model import LanguageModel
-from based_jax.training.checkpoints import Diverged
+from based_jax.run.checkpoints import Diverged
+from based_jax.run.folder import RunFolder
 from based_jax.training.loop import sitting
 from based_jax.training.metrics import Work
-from based_jax.training.run_folder import RunFolder
 from based_jax.training.step import Trainer, with_trial
 from based_jax.training.sweeps.rows import Row, RowFolder, best_rate, run_id
 from based_jax.training.sweeps.together import train_together
@@ -142,8 +142,7 @@ class Sweep:
         self, trainer: Trainer, data: TrainingData, model: LanguageModel | None, steps: int
     ) -> Row:
         config, blueprint = trainer.config, trainer.blueprint
-        tested = [v.task.length for v in data.test] if isinstance(data, TaskData) else []
-        length = max(tested, default=config.length)
+        length = data.longest_test if isinstance(data, TaskData) else config.length
         scores = {
             split: model and self.score(model, data, split, trainer.mesh, config.train)
             for split in ("validation", "test")
@@ -166,7 +165,7 @@ class Sweep:
 
 def _check_same_text(config: Config, row: Row | None) -> None:
     """A run's id covers its text's path, and not what is there."""
-    if row and config.task is None and row["fingerprints"] != open_data(config).fingerprints:
+    if row and config.task is None and row.get("fingerprints") != open_data(config).fingerprints:
         raise UserError("the data or tokenizer changed since the sweep began; use a new --workdir")
 
 

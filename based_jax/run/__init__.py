@@ -1,0 +1,1 @@
+"""What a run leaves on disk, for both training and loading."""

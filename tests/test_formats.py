@@ -1,0 +1,79 @@
+"""What a release stored still opens. `formats/README.md` says how the files were made."""
+
+import json
+import pathlib
+import shutil
+
+import numpy as np
+import pytest
+from etils import epath
+
+import based_jax
+from based_jax.data.sources import open_source
+from based_jax.training.sweeps import runner
+from based_jax.training.sweeps.rows import read_rows
+from pallas_kernels.errors import UserError
+from tests.cli.commands import based, metrics, mistake
+
+STORED = pathlib.Path(__file__).parent / "formats" / "v1"
+PROMPT = np.array([list(b"the quick brown fox")])
+SWEEP = ["sweep", "--config=sweep.yaml", "--vary=model.width=8,16", "--workdir=sweep"]
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := shutil.copytree(STORED, tmp_path / "v1"))
+    return folder
+
+
+@pytest.mark.parametrize("name", ["run", "export"])
+def test_a_model_gives_the_logits_that_it_gave(name):
+    logits, _ = based_jax.load(name)(PROMPT)
+    np.testing.assert_allclose(logits[0, -1], np.load(f"{name}_logits.npy"), atol=1e-5)
+    assert based_jax.load_tokenizer(name).encode("the") == list(b"the")
+
+
+def test_a_run_goes_on_as_it_would_have(stored):
+    based("train", "--config=run/config.yaml", "--workdir=run", "--set=train.steps=6")
+    want = json.loads((stored / "run_losses.json").read_text())
+    assert [row["loss"] for row in metrics(stored / "run")] == pytest.approx(want, rel=1e-5)
+
+
+def test_a_token_store_holds_its_documents(stored):
+    source = open_source(["store"], based_jax.load_tokenizer("bytes"))
+    texts = [json.loads(line)["text"] for line in (stored / "text.jsonl").read_text().splitlines()]
+    want = [token for text in texts for token in (*text.encode(), 256)]
+    assert source.tokens(0, len(source)).tolist() == want
+    assert source.starts(0, len(source)).tolist() == [token == 256 for token in [256, *want[:-1]]]
+
+
+def test_a_sweep_repeats_no_run(monkeypatch):
+    before = read_rows(epath.Path("sweep/rows.jsonl"))
+    monkeypatch.setattr(runner.Sweep, "_train", lambda *_: pytest.fail("a run was repeated"))
+    assert based(*SWEEP)["finished"]
+    assert read_rows(epath.Path("sweep/rows.jsonl")) == before and len(before) == 2
+
+
+@pytest.mark.parametrize(
+    "pattern, command",
+    [
+        ("run/run.json", ["eval", "--checkpoint=run"]),
+        ("run/run.json", ["train", "--config=run/config.yaml", "--workdir=run"]),
+        ("export/config.json", ["generate", "--checkpoint=export", "--prompt=a"]),
+        ("store/tokens.json", ["train", "--config=run/config.yaml", "--workdir=new"]),
+        ("store/tokens.json", ["prepare", "--input=text.jsonl", "--output=store"]),
+        ("sweep/rows/*.json", SWEEP),
+    ],
+)
+def test_a_newer_format_is_refused_and_left_alone(pattern, command, stored):
+    path = next(stored.glob(pattern))
+    path.write_text(newer := json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    assert "format version 99, and this based-jax reads up to" in mistake(*command)
+    assert path.read_text() == newer
+
+
+def test_newer_rows_are_refused(stored):
+    path = stored / "sweep" / "rows.jsonl"
+    path.write_text(path.read_text().replace('"format_version":1', '"format_version":99'))
+    with pytest.raises(UserError, match="line 1, has format version 99"):
+        read_rows(epath.Path(path))

@@ -1,0 +1,124 @@
+"""Our binary readers on damaged files: a result or a clear error, in bounded memory."""
+
+import io
+import pathlib
+import pickle
+import shutil
+import struct
+import tracemalloc
+import zipfile
+
+import numpy as np
+import pytest
+from etils import epath
+
+from based_jax.data.sources import open_source
+from based_jax.data.tokenizers import ByteTokenizer
+from based_jax.pretrained.torch_archive import read_torch_archive
+from pallas_kernels.errors import UserError
+from tests.data.test_token_files import IDS, write_megatron
+
+TESTS = pathlib.Path(__file__).parent
+ARCHIVE = TESTS / "golden" / "based_a" / "pytorch_model.bin"
+CASES, MOST_BYTES = 500, 16 << 20
+EXTREMES = [struct.pack("<q", n) for n in (0, -1, 2**31 - 1, 2**33, 2**62)] + [b"9" * 12]
+
+
+def damaged(data, rng, start=0):
+    """One byte changed, an extreme number written, a stretch dropped or doubled, or a cut."""
+    at, size = int(rng.integers(start, len(data))), int(rng.integers(1, 9))
+    extreme = EXTREMES[rng.integers(len(EXTREMES))]
+    new, old = [
+        (rng.bytes(1), 1),
+        (extreme, len(extreme)),
+        (b"", size),
+        (data[at : at + size], 0),
+        (b"", len(data)),
+    ][rng.choice(5, p=[0.4, 0.3, 0.1, 0.1, 0.1])]
+    return data[:at] + new + data[at + old :]
+
+
+def refusals(path, contents, read):
+    count = 0
+    tracemalloc.start()
+    try:
+        for content in contents:
+            path.write_bytes(content)
+            try:
+                read()
+            except UserError:
+                count += 1
+        assert tracemalloc.get_traced_memory()[1] < MOST_BYTES
+    finally:
+        tracemalloc.stop()
+    return count
+
+
+def variants(data, start=0):
+    rng = np.random.default_rng(0)
+    return (damaged(data, rng, start) for _ in range(CASES))
+
+
+def read_tokens(path):
+    source = open_source([str(path)], ByteTokenizer())
+    assert len(source.starts(0, len(source))) == len(source.tokens(0, len(source))) == len(source)
+    return source.tokens(0, len(source)).tolist()
+
+
+@pytest.mark.parametrize("name", ["tokens.json", "00000.starts"])
+def test_a_token_store(name, tmp_path):
+    store = shutil.copytree(TESTS / "formats" / "v1" / "store", tmp_path / "store")
+    want = read_tokens(store)
+
+    def read():
+        assert read_tokens(store) == want
+
+    assert refusals(store / name, variants((store / name).read_bytes()), read) > CASES / 5
+
+
+def test_a_megatron_index(tmp_path):
+    write_megatron(tmp_path / "a")
+    index = tmp_path / "a.idx"
+
+    def read():
+        assert read_tokens(index) == IDS.tolist()
+
+    assert refusals(index, variants(index.read_bytes()), read) > CASES / 3
+
+
+def test_a_token_file_with_a_header(tmp_path):
+    path, content = tmp_path / "a.bin", np.int32([20240520, 1, 4] + [0] * 255).tobytes()
+    heads = (head + content[12:] for head in variants(content[:12]))
+    assert refusals(path, heads, lambda: read_tokens(path)) > CASES / 5
+
+
+def archive_with(index):
+    with zipfile.ZipFile(ARCHIVE) as old, zipfile.ZipFile(buffer := io.BytesIO(), "w") as new:
+        for name in old.namelist():
+            new.writestr(name, index if name.endswith("data.pkl") else old.read(name))
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("part", ["directory", "pickle"])
+def test_a_pytorch_archive(part, tmp_path):
+    path, whole = epath.Path(tmp_path, "a.bin"), ARCHIVE.read_bytes()
+    if part == "directory":
+        contents = variants(whole, whole.index(b"PK\1\2"))
+    else:  # Zipped afresh, or the checksum would catch them all.
+        with zipfile.ZipFile(ARCHIVE) as archive:
+            contents = map(archive_with, variants(archive.read(archive.namelist()[0])))
+    assert refusals(path, contents, lambda: read_torch_archive(path)) > CASES / 3
+
+
+def test_pickles_that_would_exhaust_time_or_memory(tmp_path):
+    as_key = pickle.NONE + pickle.SETITEM + pickle.STOP
+    rebuild = b"ctorch._utils\n_rebuild_tensor_v2\n((NVFloatStorage\nV0\ntI0\n(V%s\nI%d\nt)tR"
+    indexes = [
+        pickle.BYTEARRAY8 + struct.pack("<Q", 1 << 30),
+        pickle.NONE + pickle.LONG_BINPUT + struct.pack("<I", 1 << 30),
+        b"})" + (pickle.DUP + pickle.TUPLE2) * 100 + as_key,
+        b"})" + pickle.TUPLE1 * 200_000 + as_key,
+        b"}Vw\n" + rebuild % (b"text", 1 << 28) + pickle.SETITEM + pickle.STOP,
+    ]
+    path = epath.Path(tmp_path, "a.bin")
+    assert refusals(path, map(archive_with, indexes), lambda: read_torch_archive(path)) == 5

@@ -1,0 +1,132 @@
+"""The public names, arguments, config keys and flags are those in `public_surface.txt`.
+
+Lines may be added to it, by `python -m tests.test_public_surface`. A line may change only so that
+every call that worked still does.
+"""
+
+import dataclasses
+import importlib
+import inspect
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+from absl import flags
+from lm_eval.api.model import LM
+
+import based_jax
+from based_jax.cli.main import COMMANDS
+from based_jax.config import schema
+from based_jax.config.presets import preset_paths
+from based_jax.tasks import Task
+
+PINNED = pathlib.Path(__file__).with_name("public_surface.txt")
+PACKAGES = ["pallas_kernels", "based_jax"] + [
+    f"based_jax.{name}" for name in ("mixers", "tasks", "theory", "evaluation")
+]
+PUBLIC = {
+    f"{package}.{name}": getattr(module, name)
+    for package in PACKAGES
+    for module in [importlib.import_module(package)]
+    for name in module.__all__
+}
+SECTIONS = {
+    f"config {name}": value
+    for name, value in vars(schema).items()
+    if dataclasses.is_dataclass(value) and value.__module__ == schema.__name__
+}
+# Of a subclass of these, only what it inherits is public.
+ONLY_INHERITED = based_jax.Mixer, Task, LM
+
+
+def arguments(function):
+    """Their names, order and defaults."""
+    parameters = inspect.signature(function).parameters.values()
+    plain = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "_cls")]
+    return re.sub(r"<class '[\w.]*?(\w+)'>", r"\1", str(inspect.Signature(plain)))
+
+
+def members(name, value):
+    if not inspect.isclass(value):
+        yield name + arguments(value)
+        return
+    kind = f" kind={value.kind}" if "kind" in vars(value) else ""
+    if dataclasses.is_dataclass(value):
+        yield name + kind
+        for place, field in enumerate(dataclasses.fields(value)):
+            sectioned = field.default is dataclasses.MISSING or dataclasses.is_dataclass(
+                field.default
+            )
+            yield f"{name} field {place}: {field.name}" + (
+                "" if sectioned else f"={field.default!r}"
+            )
+    else:
+        yield name + arguments(value.__new__ if issubclass(value, tuple) else value.__init__) + kind
+    if issubclass(value, ONLY_INHERITED) and value not in ONLY_INHERITED:
+        return
+    for key, member in vars(value).items():
+        if key == "__call__" or not key.startswith("_"):
+            if inspect.isfunction(member):
+                yield f"{name}.{key}{arguments(member)}"
+            elif isinstance(member, property):
+                yield f"{name}.{key}"
+
+
+def command_flags():
+    for command, (module, _) in COMMANDS.items():
+        importlib.import_module(f"based_jax.cli.{module}").define_flags(
+            values := flags.FlagValues()
+        )
+        yield from ((command, values[name]) for name in sorted(values))
+
+
+def surface():
+    lines = [line for item in (PUBLIC | SECTIONS).items() for line in members(*item)]
+    lines += [f"based {command}" for command in COMMANDS]
+    lines += [f"based {c} --{f.name}={f.default!r} ({f.flag_type()})" for c, f in command_flags()]
+    return lines + [f"preset {name}" for name in preset_paths()]
+
+
+def test_the_surface_is_the_pinned_one():
+    assert surface() == PINNED.read_text().splitlines()
+
+
+def test_the_manual_lists_every_public_name():
+    manual = "".join(page.read_text() for page in PINNED.parents[1].glob("docs/*.md"))
+    assert not [name for name in PUBLIC if not re.search(rf"\b{name.split('.')[-1]}\b", manual)]
+    assert dir(based_jax) == sorted(based_jax.__all__)
+
+
+def test_every_flag_has_help():
+    helps = {f"{c} --{flag.name}": flag.help for c, flag in command_flags()}
+    assert len(helps) > 80
+    assert not [name for name, text in helps.items() if not re.search(r"[A-Za-z]+ .*\.", text)]
+
+
+@pytest.mark.parametrize(
+    "config", [c for c in (PUBLIC | SECTIONS).values() if dataclasses.is_dataclass(c)]
+)
+def test_every_config_field_is_documented(config):
+    text = "\n".join(base.__doc__ or "" for base in config.__mro__)
+    documented = re.findall(r"^\s+(\w+): \S", text, re.MULTILINE)
+    assert not [field.name for field in dataclasses.fields(config) if field.name not in documented]
+
+
+def imported_by(code):
+    listing = "import sys; print(*{name.split('.')[0] for name in sys.modules})"
+    done = subprocess.run(
+        [sys.executable, "-c", f"{code}\n{listing}"], capture_output=True, check=True
+    )
+    return set(done.stdout.decode().splitlines()[-1].split())
+
+
+def test_help_imports_no_jax():
+    asking = "".join(f"main([{command!r}, '--help'])\n" for command in ["--help", *COMMANDS])
+    modules = imported_by(f"from based_jax.cli.main import main\n{asking}")
+    assert "absl" in modules and "jax" not in modules
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(surface()) + "\n")
