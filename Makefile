@@ -4,11 +4,14 @@ PYTHON ?= $(shell for v in 3.12 3.13 3.14 3.11; do \
 	PYENV_VERSION=$$v python$$v -c 'import sys; print(sys.executable)' 2>/dev/null && exit; \
 	done; command -v python3)
 VENV ?= .venv
+WORKERS ?= 2
 UV := .tools/bin/uv
 SYNC = $(UV) sync --quiet --locked --python "$(PYTHON)"
 BIN := $(VENV)/bin
+ON_OLDEST_PYTHON ?= tests/test_formats.py tests/test_fuzz.py tests/config tests/data \
+	tests/kernels/test_dispatch.py tests/pretrained/test_golden.py
 
-.PHONY: demo install test test-slow test-sharded test-compilers test-oldest-compilers lint
+.PHONY: demo install test test-slow test-sharded test-compilers test-oldest-compilers test-wheel lint
 
 demo: install
 	$(BIN)/based train --config=demo --workdir=runs/demo
@@ -21,10 +24,10 @@ install: $(UV)
 test test-slow test-sharded: EXTRAS = --extra eval
 
 test: install
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n $(WORKERS)
 
 test-slow: install
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n $(WORKERS) -m slow
 
 test-sharded: install
 	JAX_NUM_CPU_DEVICES=8 $(BIN)/pytest -m sharded
@@ -41,9 +44,18 @@ test-oldest-compilers: $(UV)
 		nvidia-cuda-nvcc jax-triton==0.3.1 triton==3.6.0 absl-py pytest
 	JAX_PLATFORMS=cpu .venv-oldest/bin/pytest -m compilers tests/kernels/test_gpu_compiles.py
 
+# On the oldest Python, with the newest libraries that it takes. The wheel is built from the sdist.
+test-wheel: $(UV)
+	$(UV) build --quiet --clear --python "$(PYTHON)"
+	$(UV) venv --quiet --clear --python 3.11 .venv-wheel
+	$(UV) pip install --quiet --python .venv-wheel dist/*.whl pytest
+	scripts/check-wheel .venv-wheel
+	.venv-wheel/bin/pytest $(ON_OLDEST_PYTHON)
+
 lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 $(UV):
