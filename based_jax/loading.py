@@ -103,10 +103,9 @@ def _load_run(files: CheckpointFiles, dtype: ComputeType | None, mesh: Mesh) -> 
     restored = restore_newest(run.checkpoints, {"weights": abstract})
     if restored is None:
         raise UserError(f"the run {files.source} has no checkpoint yet; train it further")
+    data = dataclasses.replace(config.data, length=config.length, tokenizer=str(run.path))
     return Stored(
-        blueprint.build(restored.arrays["weights"]),
-        dataclasses.replace(config.data, length=config.length),
-        config,
+        blueprint.build(restored.arrays["weights"]), data, dataclasses.replace(config, data=data)
     )
 
 

@@ -35,8 +35,8 @@ def axis_rules(**rules: str | tuple[str, ...]) -> Iterator[None]:
 
     Enter it inside the function that you `jit`: a cached trace would not see it change.
     """
-    for axis in rules.keys() - RULES.keys():
-        raise UserError(f"there is no logical axis {axis}; use {', '.join(RULES)}")
+    if unknown := rules.keys() - RULES.keys():
+        raise UserError(f"there is no logical axis {min(unknown)}; use {', '.join(RULES)}")
     token = _rules.set(
         {axis: (n,) if isinstance(n, str) else tuple(n) for axis, n in rules.items()}
     )

@@ -1,6 +1,6 @@
 """Pretrains on a genome, and fine-tunes a classifier, each beside its simplest baseline."""
 
-import dataclasses
+import itertools
 import json
 from typing import Any, NamedTuple
 
@@ -9,12 +9,17 @@ from absl import flags
 from etils import epath
 
 from based_jax import load_config, storage
-from based_jax.config.loading import from_fields
+from based_jax.config.loading import from_fields, with_overrides
 from based_jax.config.schema import Config
 from based_jax.data import fasta, prepare, tokenizers
+from based_jax.data.labelled import LabelledData
 from based_jax.data.sources import open_source
 from based_jax.data.training_data import TextData
-from based_jax.training.loop import train
+from based_jax.evaluation.held_out import held_out_scores
+from based_jax.mesh import make_mesh
+from based_jax.run.folder import RunFolder
+from based_jax.training.loop import sitting
+from based_jax.training.step import Trainer
 from based_jax.training.sweeps import rows as sweep_rows
 from based_jax.training.sweeps.plots import draw_sweep
 from based_jax.training.sweeps.rows import Row
@@ -93,15 +98,13 @@ def plan(values: flags.FlagValues) -> Sweep:
         prepare.prepare([genome], workdir / split, tokenizer, regions=regions, wait=True)
     keys = {"data.train": "train", "data.eval": "valid", "data.test": "test"}
     data = [f"{key}={json.dumps([str(workdir / split)])}" for key, split in keys.items()]
-    points = [
-        Point(
-            {"preset": preset, "length": length},
-            load_config(preset, [*sizes, *scale.changes, *data]),
-        )
-        for preset in scale.presets
-        for length in scale.lengths
-        for sizes in [(f"data.length={length}", f"train.batch_size={TOKENS_A_STEP // length}")]
-    ]
+    points = []
+    for preset, length in itertools.product(scale.presets, scale.lengths):
+        sizes = f"data.length={length}", f"train.batch_size={TOKENS_A_STEP // length}"
+        config = load_config(preset, [*sizes, *scale.changes, *data])
+        points.append(Point({"preset": preset, "length": length}, config))
+    if values.labelled:  # A mistake in it should show before the pretraining.
+        LabelledData(classifier(points[0].config, values))
     return Sweep(points, scale.rates)
 
 
@@ -116,7 +119,7 @@ def compare(rows: list[Row], values: flags.FlagValues) -> Row:
 
 
 def split_each_record(genome: epath.Path, workdir: epath.Path) -> epath.Path:
-    sizes = [(name, sum(map(len, blocks))) for name, blocks in fasta.records(genome, int)]
+    sizes = [(name, sum(map(len, blocks))) for name, blocks in fasta.records(genome)]
     lines = [
         f"{name}\t{int(start * size)}\t{int(end * size)}\t{split}\n"
         for name, size in sizes
@@ -139,16 +142,24 @@ def baseline(config: Config) -> float:
     return float(np.exp(-np.log(counts[labels[labels >= 0]] / counts.sum()).mean()))
 
 
+def classifier(pretrained: Config, values: flags.FlagValues, *changes: str) -> Config:
+    data = {"train": [values.labelled], "eval": [], "test": [], "classes": values.classes}
+    own = [f"data.{key}={json.dumps(value)}" for key, value in data.items()]
+    return with_overrides(pretrained, [*SCALES[values.scale].fine_tuning, *own, *changes])
+
+
 def fine_tune(row: Row, values: flags.FlagValues, workdir: epath.Path) -> Row:
-    pretrained = workdir / "runs" / sweep_rows.run_id(from_fields(Config, row["config"]))
-    changes = [*SCALES[values.scale].fine_tuning, f"train.init_from={json.dumps(str(pretrained))}"]
-    config = load_config(pretrained / "config.yaml", changes)
-    paths: Any = {"train": (values.labelled,), "eval": (), "test": ()}
-    data = dataclasses.replace(config.data, classes=tuple(values.classes), **paths)
-    config, name = dataclasses.replace(config, data=data), row["point"]["preset"]
-    report = train(config, workdir / f"classifier-{name}")
-    keys = ("accuracy", "majority", "examples", "truncated")
-    return {"preset": name} | {key: report[f"eval_{key}"] for key in keys}
+    """Scored on the data's own test part, or if it has none, on the tenth that was held out."""
+    pretrained, name = from_fields(Config, row["config"]), row["point"]["preset"]
+    weights = str(workdir / "runs" / sweep_rows.run_id(pretrained))
+    config = classifier(pretrained, values, f"train.init_from={json.dumps(weights)}")
+    trainer, data = Trainer(config, make_mesh(config.mesh)), LabelledData(config)
+    model, report = sitting(trainer, data, RunFolder(workdir / f"classifier-{name}"))
+    if not report["finished"]:
+        raise UserError("the fine-tuning was stopped; run the same command to go on")
+    split: Any = "test" if "test" in data.held_out else "validation"
+    scores = held_out_scores(model, data, split, trainer.mesh, config.train)
+    return {"preset": name, "split": split} | scores
 
 
 if __name__ == "__main__":

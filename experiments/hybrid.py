@@ -68,7 +68,7 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     model = based_jax.replace_mixers(model, replacements, rngs=nnx.Rngs(0))
     rows.append(measure("a third replaced", model))
     if not (workdir / "hybrid" / "config.json").exists():
-        export(model, tokenizer, scale.length, workdir / "hybrid")
+        export(model, tokenizer, DataConfig(length=scale.length), workdir / "hybrid")
     del model
 
     settings = [f"train.steps={scale.steps}", f"train.batch_size={scale.batch_size}"]

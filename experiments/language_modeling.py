@@ -69,7 +69,7 @@ def define_flags(values: flags.FlagValues) -> None:
     common.define_data(values, test=True)
     flags.DEFINE_multi_enum("table", ["1", "6"], ["1", "6"], "Which tables to make.", values)
     flags.DEFINE_multi_string("set", [], "Overrides for every run, such as mesh.fsdp=8.", values)
-    text = "lm-eval tasks to add; at `paper` scale, paper_zero_shot and paper_recall if unset."
+    text = "lm-eval tasks for the runs not yet finished; at `paper` scale, the paper's if unset."
     flags.DEFINE_list("tasks", None, text, values)
 
 
@@ -87,12 +87,11 @@ def plan(values: flags.FlagValues) -> Sweep:
     config = load_config("based_360m", [*scale.changes, *changes, *values.set])
     config = common.with_data(values, config)
     tables = {"1": rivals, "6": ablations}
-    points = [
-        Point({"table": int(table), "model": name}, dataclasses.replace(config, model=model), once)
-        for table in values.table
-        for name, model in tables[table](config.model, scale).items()
-        for once in [table == "6" and name != "BASED"]
-    ]
+    points = []
+    for table in values.table:
+        for name, model in tables[table](config.model, scale).items():
+            labels, once = {"table": int(table), "model": name}, table == "6" and name != "BASED"
+            points.append(Point(labels, dataclasses.replace(config, model=model), once))
     paper_tasks = ["paper_zero_shot", "paper_recall"] if values.scale == "paper" else []
     tasks = paper_tasks if values.tasks is None else values.tasks
     suite = Suite(tasks, {}) if tasks and not values.cost else None

@@ -47,7 +47,8 @@ def main(
             common.connect_hosts(values)
             rows, finished = plan(values).run(workdir, values.index, values.count, values.together)
         sweep_rows.publish(rows, workdir, draw)
-        minutes = sum({row["seconds"] for row in rows}) / 60  # Two points may share a run.
+        # Two points may share a run.
+        minutes = sum({str(row["config"]): row["seconds"] for row in rows}.values()) / 60
         more = afterwards(rows, values) if finished and not values.rows else {}
         summary = {"rows": sweep_rows.summary(rows), "finished": finished}
         return summary | {"training_minutes": minutes} | more

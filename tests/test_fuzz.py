@@ -86,10 +86,17 @@ def test_a_megatron_index(tmp_path):
     assert refusals(index, variants(index.read_bytes()), read) > CASES / 3
 
 
-def test_a_token_file_with_a_header(tmp_path):
-    path, content = tmp_path / "a.bin", np.int32([20240520, 1, 4] + [0] * 255).tobytes()
-    heads = (head + content[12:] for head in variants(content[:12]))
-    assert refusals(path, heads, lambda: read_tokens(path)) > CASES / 5
+@pytest.mark.parametrize("magic, version, dtype", [(20240520, 1, "<u2"), (20240801, 7, "<u4")])
+def test_a_token_file_with_a_header(magic, version, dtype, tmp_path):
+    """The magic number stays, since without it the file is one of bare ids."""
+    path, header = tmp_path / "a.bin", np.int32([magic, version, len(IDS)]).tobytes()
+    rest = bytes(1012) + IDS.astype(dtype).tobytes()
+
+    def read():
+        assert read_tokens(path) == IDS.tolist()
+
+    assert refusals(path, [header + rest], read) == 0
+    assert refusals(path, (head + rest for head in variants(header, 4)), read) > CASES / 3
 
 
 def archive_with(index):
@@ -107,7 +114,15 @@ def test_a_pytorch_archive(part, tmp_path):
     else:  # Zipped afresh, or the checksum would catch them all.
         with zipfile.ZipFile(ARCHIVE) as archive:
             contents = map(archive_with, variants(archive.read(archive.namelist()[0])))
-    assert refusals(path, contents, lambda: read_torch_archive(path)) > CASES / 3
+    want = read_torch_archive(epath.Path(ARCHIVE))
+
+    def read():
+        got = read_torch_archive(path)
+        # A changed pickle may well describe other tensors. A changed directory may not.
+        if part == "directory":
+            assert got.keys() == want.keys() and all((got[k] == want[k]).all() for k in want)
+
+    assert refusals(path, contents, read) > CASES / 3
 
 
 def test_pickles_that_would_exhaust_time_or_memory(tmp_path):
@@ -119,6 +134,7 @@ def test_pickles_that_would_exhaust_time_or_memory(tmp_path):
         b"})" + (pickle.DUP + pickle.TUPLE2) * 100 + as_key,
         b"})" + pickle.TUPLE1 * 200_000 + as_key,
         b"}Vw\n" + rebuild % (b"text", 1 << 28) + pickle.SETITEM + pickle.STOP,
+        b"}Vw\n" + rebuild.replace(b"V%s\nI%d\n", b"") + b"}Vshape\n(Vab\nI99999999\ntsbs.",
     ]
     path = epath.Path(tmp_path, "a.bin")
-    assert refusals(path, map(archive_with, indexes), lambda: read_torch_archive(path)) == 5
+    assert refusals(path, map(archive_with, indexes), lambda: read_torch_archive(path)) == 6

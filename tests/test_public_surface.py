@@ -21,6 +21,9 @@ from based_jax.cli.main import COMMANDS
 from based_jax.config import schema
 from based_jax.config.presets import preset_paths
 from based_jax.tasks import Task
+from based_jax.theory.base_conv import Network
+from based_jax.theory.limits import Bound
+from based_jax.theory.witnesses import Witness
 
 PINNED = pathlib.Path(__file__).with_name("public_surface.txt")
 PACKAGES = ["pallas_kernels", "based_jax"] + [
@@ -39,6 +42,7 @@ SECTIONS = {
 }
 # Of a subclass of these, only what it inherits is public.
 ONLY_INHERITED = based_jax.Mixer, Task, LM
+MIXER_SWITCHES = "sequence_parallel", "takes_key"
 
 
 def arguments(function):
@@ -56,12 +60,11 @@ def members(name, value):
     if dataclasses.is_dataclass(value):
         yield name + kind
         for place, field in enumerate(dataclasses.fields(value)):
-            sectioned = field.default is dataclasses.MISSING or dataclasses.is_dataclass(
-                field.default
+            plain = not (
+                field.default is dataclasses.MISSING or dataclasses.is_dataclass(field.default)
             )
-            yield f"{name} field {place}: {field.name}" + (
-                "" if sectioned else f"={field.default!r}"
-            )
+            position = "keyword" if field.kw_only else f"field {place}"
+            yield f"{name} {position}: {field.name}" + (f"={field.default!r}" if plain else "")
     else:
         yield name + arguments(value.__new__ if issubclass(value, tuple) else value.__init__) + kind
     if issubclass(value, ONLY_INHERITED) and value not in ONLY_INHERITED:
@@ -84,7 +87,15 @@ def command_flags():
 
 def surface():
     lines = [line for item in (PUBLIC | SECTIONS).items() for line in members(*item)]
-    lines += [f"based {command}" for command in COMMANDS]
+    lines += [f"Mixer.{name}={getattr(based_jax.Mixer, name)}" for name in MIXER_SWITCHES]
+    tokenizer = based_jax.load_tokenizer("bytes")
+    lines += [f"tokenizer.{name}={getattr(tokenizer, name)}" for name in ("vocab_size", "eos_id")]
+    lines += [
+        f"tokenizer.{f.__name__}{arguments(f)}"
+        for f in (tokenizer.encode, tokenizer.encode_prompt, tokenizer.decode)
+    ]
+    lines += [f"returned {kind.__name__}{kind._fields}" for kind in (Bound, Network, Witness)]
+    lines += [f"based {command} [--json]" for command in COMMANDS]
     lines += [f"based {c} --{f.name}={f.default!r} ({f.flag_type()})" for c, f in command_flags()]
     return lines + [f"preset {name}" for name in preset_paths()]
 

@@ -13,7 +13,7 @@ def define_flags(values: flags.FlagValues) -> None:
         "length", None, "Tokens in the state; data.length if unset.", 1, flag_values=values
     )
     text = "L, for the hierarchy theorem; one more than the full layers if unset."
-    flags.DEFINE_integer("steps", None, text, 2, flag_values=values)
+    flags.DEFINE_integer("composition_steps", None, text, 2, flag_values=values)
     text = "Compiles the training step for absent devices, such as v5e:16x16 or h100:8."
     flags.DEFINE_string("target", None, text, values)
 
@@ -50,7 +50,7 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
         "mixers": mixers,
         "bounds": [
             {"name": name, **bound._asdict()}
-            for name, bound in bounds(config.model, length, values.steps).items()
+            for name, bound in bounds(config.model, length, values.composition_steps).items()
         ],
     }
     if values.target is None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,21 @@ from based_jax.cli.tables import readable
 from pallas_kernels.errors import UserError
 
 if TYPE_CHECKING:
+    from based_jax.config.schema import DataConfig
     from based_jax.evaluation.text_model import TextModel
     from based_jax.loading import Stored
 
 FORMAT, FORMAT_VERSION = "based-jax evaluation", 1
 Result = dict[str, Any]
+SLICE_FLAGS = ("slice", "train_data", "slice_threshold")
+# Each of these flags does nothing without one of those that it maps to.
+NEEDS = {
+    "task_data": ["tasks"],
+    "shots": ["tasks"],
+    "prompt_field": ["recall"],
+    "answer_field": ["recall"],
+    "limit": ["tasks", "recall"],
+}
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -30,9 +41,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("slice", False, "Scores the recall slice, by the run's own data.", values)
     text = "lm-eval's tasks, or the groups paper_zero_shot, paper_recall and superglue."
     flags.DEFINE_list("tasks", [], text, values)
-    flags.DEFINE_multi_integer(
-        "shots", [], "Examples before each task's prompt.", 0, flag_values=values
-    )
+    flags.DEFINE_list("shots", [], "How many examples precede a task's prompt, as in 0,5.", values)
     for name, text in (
         ("recall", "Prompts and answers to score: JSONL, CSV or a SQuAD file."),
         ("text_field", "The key or column that holds the text."),
@@ -58,23 +67,32 @@ def run(values: flags.FlagValues) -> Result:
     from based_jax.evaluation.text_model import TextModel
     from based_jax.loading import load_stored, load_tokenizer
 
-    mesh, predicts = common.read_mesh(values), values.tasks or values.recall
-    output = values.output or (predicts and time.strftime("evals/%Y-%m-%d-%H%M%S"))
-    if output and (storage.resolve(output) / "results.json").exists():
-        raise UserError(f"{output} already holds results; give a new --output")
-    fields = values.prompt_field, values.answer_field
+    for flag, needed in NEEDS.items():
+        if _given(values, flag) and not _given(values, *needed):
+            raise UserError(f"--{flag} does nothing without --{' or --'.join(needed)}; drop it")
+    mesh, fields = common.read_mesh(values), (values.prompt_field, values.answer_field)
     questions = values.recall and recall.read_questions(storage.resolve(values.recall), *fields)
-    suite = (values.tasks or values.task_data) and Suite(
-        values.tasks, _task_data(values), values.shots
-    )
+    suite = values.tasks and Suite(values.tasks, _task_data(values), _shots(values))
     stored = load_stored(values.checkpoint, dtype=values.dtype, mesh=mesh)
     length = values.length or stored.data.length
     model = TextModel(
         stored.model, load_tokenizer(values.checkpoint), mesh, length, values.batch_size
     )
 
-    result = _held_out(values, stored, model) if values.data or not predicts else {}
-    predictions = {}
+    predicts = questions or suite
+    output = values.output or (
+        predicts and f"evals/{time.strftime('%Y-%m-%d-%H%M%S')}-{os.getpid()}"
+    )
+    if output:
+        hosts.on_first(lambda: _claim(output))
+
+    result: Result = {}
+    predictions: dict[str, list] = {}
+    if not predicts or _given(values, "data", "max_tokens", "text_field", *SLICE_FLAGS):
+        if stored.data.classes or (stored.run and stored.run.task and not values.data):
+            result, predictions = _accuracy(values, stored, model)
+        else:
+            result = _perplexity(values, stored, model)
     if questions:
         scores, predictions["predictions"] = recall.recall(model, questions[: values.limit])
         result |= scores
@@ -89,55 +107,108 @@ def run(values: flags.FlagValues) -> Result:
     return result
 
 
-def _held_out(values: flags.FlagValues, stored: "Stored", model: "TextModel") -> Result:
+def _given(values: flags.FlagValues, *names: str) -> str | None:
+    """The first of these flags that is set."""
+    return next(
+        (name for name in names if values[name].present and values[name].value is not False), None
+    )
+
+
+def _accuracy(
+    values: flags.FlagValues, stored: "Stored", model: "TextModel"
+) -> tuple[Result, dict[str, list]]:
+    """Of a classifier, or on a run's synthetic task."""
+    from based_jax.data.labelled import read_examples
+    from based_jax.data.training_data import open_data
+    from based_jax.evaluation import accuracy, held_out
+
+    unused = ["max_tokens", *SLICE_FLAGS] + ([] if values.data else ["length", "text_field"])
+    if flag := _given(values, *unused):
+        raise UserError(f"--{flag} does nothing to this model's accuracy; drop it")
+    if not values.data:
+        if stored.run is None:
+            raise UserError("only a run has held-out data of its own; give --data")
+        own, settings = (model.model, open_data(stored.run)), (model.mesh, stored.run.train)
+        test = held_out.held_out_scores(*own, "test", *settings)
+        return test or held_out.held_out_scores(*own, "validation", *settings), {}
+    data = _data_config(values, stored, model)
+    examples, truncated = read_examples(data, model.tokenizer, values.data, "test")
+    ids, losses = accuracy.predict(model.model, examples, model.mesh, model.batch_size)
+    names = dict(enumerate(data.classes, model.tokenizer.vocab_size))
+    rows = [
+        {"label": names[label], "prediction": names.get(predicted), "loss": loss}
+        for label, predicted, loss in zip(
+            *(x[:, 0].tolist() for x in (examples.answers, ids, losses)), strict=True
+        )
+    ]
+    return accuracy.class_scores(examples, ids, losses) | {"truncated": truncated}, {
+        "classes": rows
+    }
+
+
+def _perplexity(values: flags.FlagValues, stored: "Stored", model: "TextModel") -> Result:
     from based_jax import hosts
     from based_jax.data.batches import HeldOut, Sequences
-    from based_jax.data.labelled import read_examples
     from based_jax.data.sources import open_source
-    from based_jax.data.training_data import open_data
-    from based_jax.evaluation import accuracy, breakdown, held_out, recall_slice
+    from based_jax.evaluation.breakdown import breakdown
+    from based_jax.evaluation.recall_slice import RecallSlice
 
-    config, tokenizer, sizes = stored.run, model.tokenizer, (model.mesh, model.batch_size)
-    if config and config.data.classes and values.data:
-        examples, truncated = read_examples(config, tokenizer, values.data, "test")
-        return accuracy.classify(model.model, examples, *sizes) | {"truncated": truncated}
-    if config and (config.task or config.data.classes) and not values.data:
-        own = model.model, open_data(config)
-        test = held_out.held_out_scores(*own, "test", model.mesh, config.train)
-        return test or held_out.held_out_scores(*own, "validation", model.mesh, config.train)
-
-    data = dataclasses.replace(stored.data, length=model.length)
-    paths, field = values.data or data.eval, values.text_field or data.text_field
-    if data.train and not paths:
-        raise UserError("the run was trained with no held-out data; give --data")
-    source = open_source(paths, tokenizer, text_field=field, held_out=True)
+    data, tokenizer = _data_config(values, stored, model), model.tokenizer
+    paths = values.data or data.eval
+    if not paths and (data.train or stored.run is None):
+        raise UserError("this checkpoint has no held-out data of its own; give --data")
+    source = open_source(paths, tokenizer, text_field=data.text_field, held_out=True)
     sequences = Sequences(source, data, model.model.config.vocab_size, tokenizer.unscored_id)
     rows, members = HeldOut(sequences, tokenizer.eos_id, values.max_tokens), None
-    if values.slice or values.train_data or values["slice_threshold"].present:
-        if not (values.train_data or config):
+    if _given(values, *SLICE_FLAGS):
+        if not (values.train_data or stored.run):
             raise UserError("the slice needs the text that the model learned; give --train_data")
+        field = (data if values.train_data else stored.data).text_field
         training = open_source(values.train_data or data.train, tokenizer, text_field=field)
-        members = recall_slice.RecallSlice(rows, training, values.slice_threshold)
-    scores = breakdown.breakdown(
-        model.model, rows, tokenizer, *sizes, members, progress=hosts.is_first()
-    )
-    return scores | ({"training_length": stored.data.length} if config else {})
+        members = RecallSlice(rows, training, values.slice_threshold)
+    sizes = model.mesh, model.batch_size
+    scores = breakdown(model.model, rows, tokenizer, *sizes, members, progress=hosts.is_first())
+    return scores | ({"training_length": stored.data.length} if stored.run else {})
+
+
+def _data_config(values: flags.FlagValues, stored: "Stored", model: "TextModel") -> "DataConfig":
+    field = values.text_field or stored.data.text_field
+    return dataclasses.replace(stored.data, length=model.length, text_field=field)
+
+
+def _shots(values: flags.FlagValues) -> list[int]:
+    if not all(count.isdecimal() for count in values.shots):
+        raise UserError(f"--shots looks like 0,1,5, not {','.join(values.shots)!r}")
+    return list(map(int, values.shots))
 
 
 def _task_data(values: flags.FlagValues) -> dict[str, Any]:
     from based_jax import storage
 
-    for entry in (entry for entry in values.task_data if "=" not in entry):
-        raise UserError(f"--task_data looks like piqa=valid.jsonl, not {entry!r}")
-    pairs = (entry.split("=", 1) for entry in values.task_data)
-    return {name: storage.resolve(path) for name, path in pairs}
+    paths = {}
+    for entry in values.task_data:
+        name, _, path = entry.partition("=")
+        if not path:
+            raise UserError(f"--task_data looks like piqa=valid.jsonl, not {entry!r}")
+        paths[name] = storage.resolve(path)
+    return paths
+
+
+def _claim(output: str) -> None:
+    """Before the work, so that none is lost to a folder that cannot be written."""
+    from based_jax import storage
+
+    folder = storage.resolve(output)
+    if (folder / "results.json").exists():
+        raise UserError(f"{output} already holds results; give a new --output")
+    folder.mkdir(parents=True, exist_ok=True)
+    storage.write_atomically(folder / "results.txt", "Unfinished.\n")
 
 
 def _save(output: str, result: Result, predictions: dict[str, list]) -> None:
     from based_jax import storage
 
     folder = storage.resolve(output)
-    folder.mkdir(parents=True, exist_ok=True)
     for name, rows in predictions.items():
         lines = (json.dumps(storage.finite(row), default=str) + "\n" for row in rows)
         storage.write_atomically(folder / f"{name}.jsonl", "".join(lines))

@@ -33,7 +33,7 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
             i: mixer for text in values.replace for i, mixer in _parse(text, model.config).items()
         }
         model = replace_mixers(model, new, rngs=nnx.Rngs(values.seed))
-    export(model, load_tokenizer(values.checkpoint), data.length, values.output)
+    export(model, load_tokenizer(values.checkpoint), data, values.output)
     blueprint = Blueprint(model.config)
     return {
         "output": values.output,

@@ -58,11 +58,8 @@ def run_program(
             print(flags.text_wrap(text, 100, indent=" " * 6, firstline_indent="  "))
         return 0
     try:
-        for extra in values([program, *args])[1:]:
-            # absl takes one value a flag; `--set a=1 b=2` gives several.
-            if "set" not in values or not values["set"].present or "=" not in extra:
-                raise flags.Error(f"unexpected argument {extra!r}")
-            values.set.append(extra)
+        if extra := values([program, *_one_override_a_flag(args, values)])[1:]:
+            raise flags.Error(f"unexpected argument {extra[0]!r}")
     except flags.Error as error:
         return _fail(program, f"{str(error).rstrip('.')}; see {program} --help")
 
@@ -80,6 +77,16 @@ def run_program(
         return 0
     print(json.dumps(storage.finite(result)) if values.json else readable(result))
     return int(result.get("ok") is False)
+
+
+def _one_override_a_flag(args: Sequence[str], values: flags.FlagValues) -> Iterator[str]:
+    """absl takes one value a flag, so `--set a=1 b=2` becomes `--set a=1 --set=b=2`."""
+    setting = is_value = False
+    for arg in args:
+        name = arg.lstrip("-") if arg.startswith("-") and not is_value else ""
+        yield f"--set={arg}" if setting and "=" in arg and not (name or is_value) else arg
+        setting |= name.partition("=")[0] == "set"
+        is_value = name in values and not values[name].boolean
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from pallas_kernels.errors import UserError
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    text = "A file, folder or glob of text, JSONL (plain, gzip, zstd), Parquet or FASTA."
+    text = "A file, folder or glob of text, JSONL, CSV, Parquet or FASTA; plain, gzip or zstd."
     flags.DEFINE_multi_string("input", None, text, values, required=True)
     text = "The store's folder. The same command resumes it."
     flags.DEFINE_string("output", None, text, values, required=True)
@@ -27,7 +27,7 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
     output = storage.resolve(values.output)
     # The store may lie inside the folder that it is made from.
     files = [f for f in corpus.expand(values.input) if output not in (f, *f.parents)]
-    for path in filter(sources.is_tokenised, files):
+    if path := next(filter(sources.is_tokenised, files), None):
         raise UserError(f"{path} is already tokens; give it to `based train --data` as it is")
     if (values.bed and len(files) != 1) or (values.split and not values.bed):
         raise UserError("--bed needs exactly one FASTA file as --input, and --split needs --bed")

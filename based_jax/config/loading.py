@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pydantic
-from etils import epath
 
-from based_jax import tasks
+from based_jax import storage, tasks
 from based_jax.config import yaml_text
 from based_jax.config.presets import preset_paths
 from based_jax.config.schema import Config, MeshConfig
@@ -23,26 +22,25 @@ T = typing.TypeVar("T")
 def load_config(source: str | os.PathLike, overrides: Sequence[str] = ()) -> Config:
     """Reads a preset's name or a YAML file, and applies overrides such as `train.steps=100`."""
     presets = preset_paths()
-    path = epath.Path(presets.get(os.fspath(source), source))
+    path = storage.resolve(presets.get(os.fspath(source), source))
     if not path.exists() or path.is_dir():
         raise UserError(f"no config {source}; give a YAML file or one of {', '.join(presets)}")
     with path.open("rb") as file:
         fields = yaml_text.parse_yaml(file.read(yaml_text.MAX_BYTES + 1), source)  # type: ignore
     if not isinstance(fields, dict):
         raise UserError(f"{source} must hold sections such as `model:`; see `based describe`")
-    fields = _lower_keys(fields, source)
-    for override in overrides:
-        _override(fields, override)
-    return from_fields(Config, fields)
+    return from_fields(Config, _overridden(_lower_keys(fields, source), overrides))
+
+
+def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
+    return from_fields(Config, _overridden(to_fields(config), overrides))
 
 
 def mesh_config(overrides: Sequence[str]) -> MeshConfig:
     """The mesh that overrides such as `mesh.tensor=4` describe."""
-    fields: dict[str, Any] = {}
-    for override in overrides:
-        _override(fields, override)
-    for key in fields.keys() - {"mesh"}:
-        raise UserError(f"a checkpoint fixes its {key}; only mesh.* can be set here")
+    fields = _overridden({}, overrides)
+    if others := fields.keys() - {"mesh"}:
+        raise UserError(f"a checkpoint fixes its {min(others)}; only mesh.* can be set here")
     return from_fields(MeshConfig, fields.get("mesh"), "mesh.")
 
 
@@ -55,8 +53,6 @@ def from_fields(cls: type[T], fields: Any, where: str = "", *, may_import: bool 
     hints = {f.name: annotated[f.name] for f in dataclasses.fields(cls)}  # type: ignore[arg-type]
     values = {}
     for key, value in fields.items():
-        if key not in hints and str(key).lower() in hints.keys() - fields.keys():
-            key = key.lower()
         if key not in hints:
             close = difflib.get_close_matches(str(key), hints, n=1)
             mend = f"did you mean {where}{close[0]}?" if close else f"use {', '.join(hints)}"
@@ -92,6 +88,8 @@ def _value(hint: Any, value: Any, key: str, may_import: bool) -> Any:
         return _mixers(value or {}, key, may_import)
     if typing.get_origin(hint) is tuple and not isinstance(value, list | tuple):
         value = [part.strip() for part in value.split(",")] if isinstance(value, str) else [value]
+    if isinstance(value, list | tuple) and any(isinstance(item, bool) for item in value):
+        raise UserError(f"{key} cannot list true or false; put them in quotes")
     if isinstance(value, bool) and bool not in (hint, *typing.get_args(hint)):
         raise UserError(f"{key} cannot be {str(value).lower()}; it is not a switch")
     adapter = pydantic.TypeAdapter(hint)
@@ -102,17 +100,17 @@ def _value(hint: Any, value: Any, key: str, may_import: bool) -> Any:
 
 
 def _lower_keys(value: Any, source: object, are_names: bool = False) -> Any:
-    """Keys may be in any case. A mixer's name and settings may be the user's own, so they stay."""
+    """Keys may be in any case. Mixers' names stay, and so do the settings of a user's own."""
     if isinstance(value, list):
         return [_lower_keys(item, source) for item in value]
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or ":" in str(value.get("kind")):
         return value
     lowered = {}
     for key, item in value.items():
         name = key if are_names else str(key).lower()
         if name in lowered:
             raise UserError(f"{source}: {name} is set twice, in different cases; drop one")
-        lowered[name] = item if are_names else _lower_keys(item, source, name == "mixers")
+        lowered[name] = item if ":" in str(key) else _lower_keys(item, source, name == "mixers")
     return lowered
 
 
@@ -137,12 +135,14 @@ def _mixers(sections: Any, key: str, may_import: bool) -> dict[str, Any]:
     return mixers
 
 
-def _override(fields: dict, override: str) -> None:
-    path, equals, text = override.partition("=")
-    if not equals:
-        raise UserError(f"an override looks like train.steps=100, not {override!r}")
-    value = None if text == "None" else yaml_text.parse_yaml(text, f"the override {path}")
-    fields.update(_with(fields, path.strip().split("."), value, path))
+def _overridden(fields: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    for override in overrides:
+        path, _, text = override.partition("=")
+        if not text.strip():
+            raise UserError(f"an override looks like train.steps=100, not {override!r}")
+        value = None if text == "None" else yaml_text.parse_yaml(text, f"the override {path}")
+        fields = _with(fields, path.strip().split("."), value, path)
+    return fields
 
 
 def _with(section: Any, keys: list[str], value: Any, path: str) -> Any:

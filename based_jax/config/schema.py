@@ -19,7 +19,7 @@ class DataConfig:
         train: what `--data` sets. If empty, the source of Python's standard library.
         weights: each `--data` source's share of the sequences. If empty, they are joined.
         eval: what `--eval_data` sets. Without `train` too, held-out files of that library.
-        test: text that only sweeps score, and that chooses nothing.
+        test: data that chooses nothing. Sweeps score it, and so does `based eval` of a classifier.
         tokenizer: `bytes`, `dna`, `gpt2`, or the path of a tokenizer.json.
         text_field: the key or column that holds the text, in JSONL, CSV and Parquet.
         classes: the labels to tell apart, which makes the run a classifier's.
@@ -122,6 +122,7 @@ class TrainConfig:
             keeps the projections' outputs, and `full` only the block's input.
         seed: fixes the initial weights.
         init_from: starts from the weights of whatever `load` takes, with a fresh optimiser.
+            The vocabulary may be larger than its.
         log_every: steps between rows of metrics.
         eval_every: steps between evaluations; if unset, only at the end.
         eval_tokens: evaluates on at most this many held-out tokens; all if unset.

@@ -79,6 +79,8 @@ def _check_size(text: str | bytes, source: object) -> None:
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = open_nodes.pop()
             sizes[anchor] = count - before
+        elif isinstance(event, yaml.AliasEvent) and event.anchor in dict(open_nodes):
+            raise UserError(f"{source}: *{event.anchor} lies inside itself; mend the YAML")
         count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if len(open_nodes) > MAX_NESTING or count > MAX_VALUES:
             raise UserError(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from etils import epath
 
-from based_jax.data.text_files import HEADER_WITHIN, Progress, numbered_lines
+from based_jax.data.text_files import HEADER_WITHIN, Progress, no_progress, numbered_lines
 from based_jax.data.tokenizers import NOT_DNA
 from pallas_kernels.errors import UserError
 
@@ -39,8 +39,12 @@ class Regions:
                 raise UserError(
                     f"{path}, line {number}: not a name, a start and a later end; mend or drop it"
                 )
+            if split and len(cells) < 4:
+                raise UserError(
+                    f"{path}, line {number}: no fourth column to name its split; add it"
+                )
             splits.update(cells[3:4])
-            if split is None or cells[3:4] == [split]:
+            if not split or cells[3].lower() == split.lower():
                 self.intervals[cells[0]].append(Interval(*numbers, number))  # type: ignore[call-arg]
         if not self.intervals:
             among = f" of {split}; its fourth column has {sorted(splits)[:8]}" if split else ""
@@ -66,14 +70,16 @@ class Regions:
                             "is it for another assembly?"
                         )
                     yield [bases[start:end]]
-        for name in sorted(unmet):
-            line = self.intervals[name][0].line
+        if unmet:
+            line, name = min((self.intervals[name][0].line, name) for name in unmet)
             raise UserError(
                 f"{self.path}, line {line}: {path} has no record {name}; match the names"
             )
 
 
-def records(path: epath.Path, progress: Progress) -> Iterator[tuple[str, Iterator[str]]]:
+def records(
+    path: epath.Path, progress: Progress = no_progress
+) -> Iterator[tuple[str, Iterator[str]]]:
     """Each record's name, and its bases in blocks that must be read before the next record."""
     header, name = 0, None
 
@@ -119,7 +125,7 @@ def _bed_rows(path: epath.Path) -> Iterator[tuple[int, list[str]]]:
     first = list(itertools.islice(rows, HEADER_WITHIN))
     heading = 0
     for index, (number, cells) in enumerate(first):
-        numbers = [bool(re.fullmatch(r"[-+\d.,]+", cell)) for cell in cells[1:3]]
+        numbers = [bool(re.match(r"[-+.]?\d", cell)) for cell in cells[1:3]]
         if numbers == [True, True]:
             break
         # A line with a number may be a damaged interval, unless a header follows it.
@@ -133,6 +139,6 @@ def _bed_rows(path: epath.Path) -> Iterator[tuple[int, list[str]]]:
 
 def _cells(line: str) -> list[str]:
     """BED has tabs or spaces; a spreadsheet may have saved it with semicolons or commas."""
-    first = re.search(r"[\t;, ]", line.strip())
-    separator = first[0].strip() or None if first else None
+    first = re.search(r"\t", line.strip()) or re.search(r"[;, ]", line.strip())
+    separator = first[0] if first and first[0] in ";," else None
     return [cell.strip().strip('"') for cell in line.split(separator)]

@@ -14,7 +14,7 @@ import numpy as np
 from etils import epath
 
 from based_jax import storage
-from based_jax.config.schema import Config
+from based_jax.config.schema import Config, DataConfig
 from based_jax.data import records, text_files, tokenizers
 from based_jax.data.batches import Batch
 from based_jax.data.task_data import rows_of
@@ -32,6 +32,10 @@ class LabelledData:
         self.tokenizer = tokenizer = tokenizers.open_tokenizer(data.tokenizer)
         if not data.train or data.weights:
             raise UserError("data.classes needs --data, a table or a folder, and no data.weights")
+        if (needed := tokenizer.vocab_size + len(data.classes)) > config.model.vocab_size:
+            raise UserError(
+                f"{len(data.classes)} classes need model.vocab_size of at least {needed}"
+            )
         self.truncated: dict[str, int] = {}
         train = self._read(config, "train", data.train)
         tests = data.test or [p for p in data.train if (storage.resolve(p) / "test").is_dir()]
@@ -58,18 +62,16 @@ class LabelledData:
         return rows_of(Examples(*(x[index] for x in self._train)), range(len(index)))
 
     def _read(self, config: Config, split: str, paths: Sequence[str]) -> Examples:
-        examples, self.truncated[split] = read_examples(config, self.tokenizer, paths, split)
+        examples, self.truncated[split] = read_examples(config.data, self.tokenizer, paths, split)
         return examples
 
 
 def read_examples(
-    config: Config, tokenizer: tokenizers.Tokenizer, paths: Sequence[str], split: str
+    data: DataConfig, tokenizer: tokenizers.Tokenizer, paths: Sequence[str], split: str
 ) -> tuple[Examples, int]:
     """The examples, and how many lost their end to `data.length`."""
-    classes, length = [str(name) for name in config.data.classes], config.data.length
-    if (needed := tokenizer.vocab_size + len(classes)) > config.model.vocab_size:
-        raise UserError(f"{len(classes)} classes need model.vocab_size of at least {needed}")
-    found = [entry for path in paths for entry in _entries(config, storage.resolve(path), split)]
+    classes, length = [str(name) for name in data.classes], data.length
+    found = [entry for path in paths for entry in _entries(data, storage.resolve(path), split)]
     tokens = np.full((len(found), length), tokenizer.eos_id, np.int32)
     labels, truncated = np.full_like(tokens, IGNORED), 0
     for row, (place, text, label) in enumerate(found):
@@ -90,10 +92,10 @@ def read_examples(
     return Examples(tokens, labels), truncated
 
 
-def _entries(config: Config, path: epath.Path, split: str) -> Iterator[tuple[Any, Any, Any]]:
+def _entries(data: DataConfig, path: epath.Path, split: str) -> Iterator[tuple[Any, Any, Any]]:
     """A table's rows; or as Genomic Benchmarks has them, a folder for each class of a file each."""
     if not path.is_dir():
-        fields = [[config.data.text_field, "sequence"], [config.data.label_field]]
+        fields = [[data.text_field, "sequence"], [data.label_field]]
         yield from records.read_fields(path, fields)
         return
     part = path / ("train" if split == "train" else "test")

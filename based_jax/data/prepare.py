@@ -62,7 +62,7 @@ def prepare(
         manifest: dict[str, Any]
         if finished.exists() or unfinished.exists():
             manifest = store.read_manifest(finished if finished.exists() else unfinished)
-            for name in (name for name in identity if manifest[name] != identity[name]):
+            if name := next((key for key in identity if manifest[key] != identity[key]), None):
                 raise UserError(
                     f"{folder} was begun with other {name}; delete it, or use a new one"
                 )

@@ -4,7 +4,7 @@ import csv
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils import epath
 
@@ -31,7 +31,7 @@ def find(names: Sequence[str], among: Iterable[str], place: object) -> str | Non
 
 
 def json_records(
-    path: epath.Path, progress: text_files.Progress = int
+    path: epath.Path, progress: text_files.Progress = text_files.no_progress
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each line's number and object."""
     for number, line in text_files.numbered_lines(path, progress):
@@ -68,43 +68,76 @@ def _json_fields(path: epath.Path, fields: Fields) -> Iterator[tuple[int, list[A
         yield number, [record[key] for key in keys if key is not None]
 
 
+class _Header(NamedTuple):
+    """A line that names every wanted field: how it is written, and where each field is."""
+
+    number: int
+    dialect: dict[str, Any]
+    cells: list[str]
+    columns: list[int]
+
+
 def csv_fields(
-    path: epath.Path, fields: Fields, progress: text_files.Progress = int
+    path: epath.Path, fields: Fields, progress: text_files.Progress = text_files.no_progress
 ) -> Iterator[tuple[int, list[Any]]]:
     """Each row's first line's number, and its cells for `fields`."""
     csv.field_size_limit(text_files.MAX_RECORD_CHARACTERS)
-    lines = text_files.lines(path, progress)
-    start, separator, header, columns = _header(path, lines, fields)
-    reader, number = _reader(lines, separator, strict=True), start + 1
+    # Files joined end to end repeat their byte-order mark and their header.
+    lines, ahead = itertools.tee(
+        line.removeprefix("\ufeff") + "\n" for line in text_files.lines(path, progress)
+    )
+    header = _find_header(path, ahead, fields)
+    del ahead  # Or `tee` would keep every line for it.
+    reader = csv.reader(itertools.islice(lines, header.number, None), strict=True, **header.dialect)
+    number = header.number + 1
     try:
         for cells in reader:
-            # Files joined end to end repeat their header.
-            if any(map(str.strip, cells)) and cells != header:
-                if len(cells) < len(header) or any(cells[len(header) :]):
-                    raise csv.Error(f"{len(cells)} cells under {len(header)} headings")
-                yield number, [cells[column] for column in columns]
-            number = start + reader.line_num + 1
+            if any(map(str.strip, cells)) and (cells != header.cells or len(cells) == 1):
+                _check_row(cells, header)
+                yield number, [cells[column] for column in header.columns]
+            number = header.number + reader.line_num + 1
     except csv.Error as error:
         raise UserError(
             f"{path}, line {number}: {error}; check its quotes and separators"
         ) from None
 
 
-def _header(path: epath.Path, lines: Iterator[str], fields: Fields) -> tuple[int, str, list, list]:
-    """Reads up to the header: its line's number, separator and cells, and each field's column."""
+def _check_row(cells: list[str], header: _Header) -> None:
+    width = len(header.cells)
+    if len(cells) < width or any(cells[width:]) or len(cells) > width == 1:
+        raise csv.Error(f"{len(cells)} cells under {width} headings")
+    # A TSV often has no quoting, and then two stray quotes would make one row of several.
+    if header.dialect["delimiter"] == "\t" and any(
+        0 < cell.count("\t") == cell.count("\n") * (width - 1) for cell in cells
+    ):
+        raise csv.Error("a quoted cell seems to hold whole rows")
+
+
+def _find_header(path: epath.Path, lines: Iterator[str], fields: Fields) -> _Header:
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-    for number, line in itertools.islice(filled, HEADER_WITHIN):
-        for separator in SEPARATORS:
-            cells = next(_reader([line], separator, strict=False))
-            keys = [find(names, cells, f"{path}, line {number}") for names in fields]
-            if None not in keys:
-                return number, separator, cells, [cells.index(key) for key in keys]
-    wanted = " and ".join(" or ".join(names) for names in fields)
-    raise UserError(
-        f"{path} has no header with {wanted} in its first {HEADER_WITHIN} lines; add one"
-    )
+    readings = (_as_header(path, *line, fields) for line in itertools.islice(filled, HEADER_WITHIN))
+    found = [header for header in readings if header]
+    if not found:
+        wanted = " and ".join(" or ".join(names) for names in fields)
+        raise UserError(
+            f"{path} has no header with {wanted} in its first {HEADER_WITHIN} lines; add one"
+        )
+    fullest = max(found, key=lambda header: sum(map(bool, header.cells)))
+    if fullest is not found[0]:
+        raise UserError(
+            f"{path}: line {found[0].number} or {fullest.number} could be the header; "
+            "drop the title, or quote the text"
+        )
+    return fullest
 
 
-def _reader(lines: Iterable[str], separator: str, strict: bool) -> Any:
-    ended = (line + "\n" for line in lines)
-    return csv.reader(ended, delimiter=separator, skipinitialspace=True, strict=strict)
+def _as_header(path: epath.Path, number: int, line: str, fields: Fields) -> _Header | None:
+    """Split at the separator that gives the most cells."""
+    found = []
+    for separator in "\t" if text_files.suffix_of(path) == "tsv" else SEPARATORS:
+        dialect: Any = {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
+        cells = next(csv.reader([line], **dialect))
+        keys = [find(names, cells, f"{path}, line {number}") for names in fields]
+        if None not in keys:
+            found.append(_Header(number, dialect, cells, [cells.index(key or "") for key in keys]))
+    return max(found, key=lambda header: len(header.cells), default=None)

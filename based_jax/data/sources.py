@@ -45,7 +45,7 @@ def _open_tokenised(path: epath.Path, tokenizer: tokenizers.Tokenizer) -> TokenS
         return store.open_store(path, tokenizer)
     if path.with_suffix(".idx").exists():
         return open_megatron(path.with_suffix(".idx"))
-    return open_nanogpt(path, tokenizer.eos_id)
+    return open_nanogpt(path, tokenizer.eos_id, tokenizer.vocab_size)
 
 
 def _through_cache(

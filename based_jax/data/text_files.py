@@ -30,7 +30,11 @@ _MARKS = {
 Progress = Callable[[int], Any]
 
 
-def text_blocks(path: epath.Path, progress: Progress = int) -> Iterator[str]:
+def no_progress(count: int) -> None:
+    pass
+
+
+def text_blocks(path: epath.Path, progress: Progress = no_progress) -> Iterator[str]:
     """The file's text, a block at a time, with its whitespace untouched."""
     decoder, line = None, 1
     with contextlib.closing(_byte_blocks(path, progress)) as blocks:
@@ -69,7 +73,7 @@ def whole_text(path: epath.Path) -> str:
     return "".join(blocks)
 
 
-def lines(path: epath.Path, progress: Progress = int) -> Iterator[str]:
+def lines(path: epath.Path, progress: Progress = no_progress) -> Iterator[str]:
     """The lines without their ends, which may be LF, CRLF or CR."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     number, size = 1, 0
@@ -89,7 +93,7 @@ def lines(path: epath.Path, progress: Progress = int) -> Iterator[str]:
     yield "".join(unfinished)
 
 
-def numbered_lines(path: epath.Path, progress: Progress = int) -> Iterator[tuple[int, str]]:
+def numbered_lines(path: epath.Path, progress: Progress = no_progress) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, numbered from 1."""
     return ((n, line) for n, line in enumerate(lines(path, progress), 1) if line.strip())
 

@@ -130,17 +130,27 @@ class Joined:
         ]
 
 
-_LLM_C_MAGIC, _LLM_C_HEADER_BYTES = 20240520, 1024
+# For each magic number of llm.c, its version and its ids' type.
+_LLM_C, _LLM_C_HEADER_BYTES = {20240520: (1, "<u2"), 20240801: (7, "<u4")}, 1024
 
 
-def open_nanogpt(path: epath.Path, eos_id: int) -> TokenFile:
-    """Bare 16-bit ids, or the same behind llm.c's header."""
+def open_nanogpt(path: epath.Path, eos_id: int, vocab_size: int) -> TokenFile:
+    """Bare 16-bit ids, or 16- or 32-bit ones behind llm.c's header."""
     size = path.stat().length
     magic, version, count = ArrayFile(path, "<i4", 3).read(0, 3).tolist() if size >= 12 else [0] * 3
-    offset = _LLM_C_HEADER_BYTES if (magic, version) == (_LLM_C_MAGIC, 1) else 0
-    if size % 2 or (offset and size != offset + 2 * count):
-        raise UserError(f"{path} is not a whole file of 16-bit token ids; fetch it again")
-    return TokenFile(ArrayFile(path, "<u2", (size - offset) // 2, offset), eos_id=eos_id)
+    if magic in _LLM_C:
+        ids = ArrayFile(path, _LLM_C[magic][1], count, _LLM_C_HEADER_BYTES)
+        if version != _LLM_C[magic][0] or count < 0:
+            raise UserError(f"{path} has a header of llm.c's that is damaged or too new")
+    elif vocab_size > 1 << 16:
+        raise UserError(
+            f"{path} is read as 16-bit ids, too few for this tokenizer; prepare its text"
+        )
+    else:
+        ids = ArrayFile(path, "<u2", size // 2)
+    if size != ids.offset + len(ids) * ids.dtype.itemsize:
+        raise UserError(f"{path} is not a whole file of token ids; fetch it again")
+    return TokenFile(ids, eos_id=eos_id)
 
 
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from etils import epath
 
+from based_jax import storage
 from based_jax.data.text_files import whole_text
 from based_jax.hub import download
 from pallas_kernels.errors import UserError
@@ -73,7 +74,7 @@ class DnaTokenizer(ByteTokenizer):
         return self.encode_batch([text])[0].tolist()
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
-        for stray in filter(None, map(NOT_DNA.search, texts)):
+        if stray := next(filter(None, map(NOT_DNA.search, texts)), None):
             raise UserError(f"{stray[0]!r} is not a base; the dna tokenizer reads FASTA or bases")
         letters = (text.encode().upper().translate(self._IDS, b" \t\r\n") for text in texts)
         return [np.frombuffer(ids, np.uint8) for ids in letters]
@@ -155,7 +156,7 @@ def open_tokenizer(name: str | epath.Path) -> Tokenizer:
     """`bytes`, `dna`, `gpt2`, a tokenizer.json, or a folder that holds one."""
     if isinstance(name, str) and name in BUILTIN:
         return BUILTIN[name]()
-    path = download("openai-community/gpt2", FILE_NAME) if name == "gpt2" else epath.Path(name)
+    path = download("openai-community/gpt2", FILE_NAME) if name == "gpt2" else storage.resolve(name)
     if path is not None and path.is_dir():
         path /= FILE_NAME
     if path is None or not path.exists():

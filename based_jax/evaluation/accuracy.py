@@ -28,11 +28,8 @@ def accuracy(
     return means | {"sets": sets}
 
 
-def classify(
-    model: LanguageModel, examples: Examples, mesh: Mesh, batch_size: int
-) -> dict[str, Any]:
+def class_scores(examples: Examples, predictions: np.ndarray, losses: np.ndarray) -> dict[str, Any]:
     """With `majority`, the accuracy of always naming these examples' commonest class."""
-    predictions, losses = predict(model, examples, mesh, batch_size)
     return {
         "accuracy": float((predictions == examples.answers).mean()),
         "loss": float(losses.mean()),

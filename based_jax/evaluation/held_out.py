@@ -8,7 +8,7 @@ from based_jax.config.schema import TrainConfig
 from based_jax.data.labelled import LabelledData
 from based_jax.data.task_data import TaskData
 from based_jax.data.training_data import TrainingData
-from based_jax.evaluation.accuracy import accuracy, classify
+from based_jax.evaluation.accuracy import accuracy, class_scores, predict
 from based_jax.evaluation.perplexity import perplexity
 from based_jax.model.language_model import LanguageModel
 
@@ -28,5 +28,8 @@ def held_out_scores(
         return {}
     if isinstance(data, LabelledData):
         truncated = data.truncated.get(split, data.truncated["train"])
-        return classify(model, data.held_out[split], mesh, rows) | {"truncated": truncated}
+        examples = data.held_out[split]
+        return class_scores(examples, *predict(model, examples, mesh, rows)) | {
+            "truncated": truncated
+        }
     return perplexity(model, data.held_out[split], mesh, rows)

@@ -1,6 +1,7 @@
 """Recall from documents: complete a prompt, and look for the answer in what was written."""
 
 import json
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -34,6 +35,11 @@ def read_questions(
     found = _squad(path) or records.read_fields(path, fields)
     questions = []
     for place, prompt, answer in found:
+        if isinstance(answer, str) and re.fullmatch(r"""\[(['"]).*\1\]""", answer):
+            raise UserError(
+                f"{place}: the answer is a list written as text; save the file as JSONL"
+            )
+        answer = answer.get("text") if isinstance(answer, dict) else answer  # As on the hub.
         answers = answer if isinstance(answer, list) else [answer]
         if not isinstance(prompt, str) or not prompt.strip():
             raise UserError(f"{place}: the prompt is empty or not text; mend or drop it")

@@ -53,7 +53,7 @@ class AttentionConfig:
             raise UserError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class WindowConfig(AttentionConfig):
     """Sliding-window attention.
 

@@ -33,6 +33,11 @@ class Mixer(nnx.Module):
         super().__init_subclass__(**kwargs)
         if config is not None:
             cls.kind, cls.config_class = kind or f"{cls.__module__}:{cls.__qualname__}", config
+            if _BY_CONFIG.get(config, cls).kind != cls.kind:
+                owner = _BY_CONFIG[config].__name__
+                raise UserError(
+                    f"{config.__name__} is {owner}'s; give {cls.__name__} a subclass of it"
+                )
             _BY_KIND[cls.kind] = _BY_CONFIG[config] = cls
 
     def __init__(

@@ -18,7 +18,7 @@ from pallas_kernels.window.ring import Ring
 QUERIES_AT_ONCE = 32
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class SparseConfig(AttentionConfig):
     """Block-sparse attention. It has no fused kernel.
 

@@ -49,7 +49,7 @@ class Settings:
 
     def refuse_unread(self, *inert: str) -> None:
         """Refuses the keys that nothing has read, apart from those known to change nothing."""
-        for key in sorted(self._fields.keys() - self._read - set(inert)):
+        if key := min(self._fields.keys() - self._read - set(inert), default=None):
             raise self.refuse(key, self._fields[key])
 
     def refuse(self, key: str, value: Any) -> UserError:

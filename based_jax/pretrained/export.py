@@ -18,10 +18,15 @@ from based_jax.pretrained.files import CheckpointFiles
 from pallas_kernels.errors import UserError
 
 FORMAT, FORMAT_VERSION = "based-jax export", 1
+# What the model needs to read data as it did in training.
+DATA_KEYS = ("length", "isolate_documents", "classes", "text_field", "label_field")
 
 
 def export(
-    model: LanguageModel, tokenizer: tokenizers.Tokenizer, length: int, output: str | os.PathLike
+    model: LanguageModel,
+    tokenizer: tokenizers.Tokenizer,
+    data: DataConfig,
+    output: str | os.PathLike,
 ) -> None:
     """Writes a folder that `load` reads. config.json comes last, so a partial one is not read."""
     folder = storage.resolve(output)
@@ -32,9 +37,10 @@ def export(
         for name, w in weights_of(model).items()
     }
     fields = to_fields(model.config.with_kernels("auto"))
+    reading = {key: value for key, value in to_fields(data).items() if key in DATA_KEYS}
     fine_tuning = {
         "model": fields,
-        "data": {"tokenizer": str(folder), "length": length},
+        "data": {"tokenizer": str(folder), **reading},
         "optimizer": {"learning_rate": 1e-4},
         "train": {"steps": 1000, "batch_size": 8, "init_from": str(folder)},
     }
@@ -51,7 +57,7 @@ def export(
                 raise UserError(f"{folder} already holds {name}; export to a new folder")
         for name, content in files.items():
             storage.write_atomically(folder / name, content)  # type: ignore[arg-type]
-        manifest = {"model": fields, "length": length}
+        manifest = {"model": fields, "data": reading}
         storage.write_manifest(folder / "config.json", FORMAT, FORMAT_VERSION, manifest)
 
     hosts.on_first(write)
@@ -63,4 +69,4 @@ def read_config(files: CheckpointFiles) -> tuple[ModelConfig, DataConfig]:
     manifest = storage.read_manifest(path, FORMAT, FORMAT_VERSION)
     # A stranger's config must not choose what this process imports.
     model = from_fields(ModelConfig, manifest.get("model"), "model.", may_import=not files.on_hub)
-    return model, from_fields(DataConfig, {"length": manifest.get("length")})
+    return model, from_fields(DataConfig, manifest.get("data"), "data.")

@@ -40,6 +40,9 @@ class _Tensor:
         if not (sized and type(self.type) is type(self.key) is str and len(shape) <= MAX_TUPLE):
             raise ValueError("a tensor's description is damaged")
 
+    def __setstate__(self, state: Any) -> None:
+        raise ValueError("it changes a tensor's description")
+
 
 def _shallow(load: Callable[[Any], None]) -> Callable[[Any], None]:
     """Refuses large or deeply nested tuples, whose hash could take for ever."""

@@ -2,6 +2,7 @@
 
 import fnmatch
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -86,13 +87,18 @@ class RunFolder:
                 f"cannot resume {self.path}: {', '.join(differences[:3])}; "
                 "undo the change, or use a new --workdir"
             )
+        if now["train.init_from"] != before["train.init_from"]:
+            print("WARNING: the run has begun, so train.init_from is not read.", file=sys.stderr)
 
     def record(
         self, config: Config, tokenizer: tokenizers.Tokenizer, fingerprints: dict[str, str]
     ) -> None:
         manifest = {"fingerprints": fingerprints}
         storage.write_manifest(self.path / MANIFEST, FORMAT, FORMAT_VERSION, manifest)
-        storage.write_atomically(self.path / "config.yaml", yaml_text.to_yaml(to_fields(config)))
+        fields = to_fields(config)
+        for split in "train", "eval", "test":  # In full, so that they hold from any directory.
+            fields["data"][split] = [str(storage.resolve(p)) for p in fields["data"][split]]
+        storage.write_atomically(self.path / "config.yaml", yaml_text.to_yaml(fields))
         storage.write_atomically(self.path / tokenizers.FILE_NAME, tokenizer.to_json())
 
 

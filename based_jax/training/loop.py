@@ -66,8 +66,16 @@ def sitting(
         log.plot()
     finished = hosts.on_any(step == config.train.steps or good_enough(log.last, config.train))
     paths = {"workdir": str(run.path), "plot": str(log.plot_path)}
-    report = {**log.last, "step": step, "finished": finished, **paths}
-    return Outcome(trainer.blueprint.build(state.weights), report)
+    model, last = trainer.blueprint.build(state.weights), log.last
+    if step == start.step:  # Nothing was trained, but the held-out data may have changed.
+        last = {key: x for key, x in last.items() if not key.startswith("eval_")}
+        last |= _validate(model, data, trainer)
+    return Outcome(model, {**last, "step": step, "finished": finished, **paths})
+
+
+def _validate(model: LanguageModel, data: TrainingData, trainer: Trainer) -> dict[str, Any]:
+    scores = held_out_scores(model, data, "validation", trainer.mesh, trainer.config.train)
+    return {f"eval_{key}": x for key, x in scores.items() if key != "sets"}
 
 
 def evaluation_due(step: int, settings: TrainConfig) -> bool:
@@ -111,9 +119,7 @@ def _advance(
                 row = {"step": step, **{key: value.item() for key, value in results.items()}}
                 row |= {"learning_rate": rate, **speedometer.read(step)}
                 if evaluate:
-                    model = trainer.blueprint.build(state.weights)
-                    scores = held_out_scores(model, data, "validation", mesh, settings)
-                    row |= {f"eval_{key}": x for key, x in scores.items() if key != "sets"}
+                    row |= _validate(trainer.blueprint.build(state.weights), data, trainer)
                     last |= good_enough(row, settings)
                 saver.check()
                 log.write(row)

@@ -3,6 +3,8 @@
 import sys
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import optax
 
 from based_jax import hosts
@@ -41,6 +43,8 @@ def starting_point(trainer: Trainer, run: RunFolder) -> Position:
         weights = None
         if settings.init_from is not None:
             weights = weights_of(load(settings.init_from, mesh=trainer.mesh))
+            for name in weights.keys() & {"embedding", "head"}:
+                weights[name] = _with_rows(weights[name], trainer.config.model.vocab_size)
             trainer.blueprint.check(weights, f"train.init_from ({settings.init_from})")
         return Position(0, trainer.initial_state(weights), schedule)
 
@@ -53,3 +57,10 @@ def starting_point(trainer: Trainer, run: RunFolder) -> Position:
     adam = optax.ScaleByAdamState(arrays["counters"]["adam"], arrays["mean"], arrays["variance"])
     state = TrainState(arrays["weights"], adam, arrays["counters"]["failures"], trainer.seed)
     return Position(step, state, Schedule(**notes["schedule"]).ending_at(settings.steps, step))
+
+
+def _with_rows(table: jax.Array, count: int) -> jax.Array:
+    """A larger vocabulary's new rows, as for classes, start at the mean of the others."""
+    if count <= len(table):
+        return table
+    return jnp.concatenate([table, jnp.tile(table.mean(axis=0), (count - len(table), 1))])

@@ -25,8 +25,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
-    for name in set(values.benchmarks) - set(BENCHMARKS):
-        raise UserError(f"no benchmark {name}; use {', '.join(BENCHMARKS)}")
+    if unknown := set(values.benchmarks) - set(BENCHMARKS):
+        raise UserError(f"no benchmark {min(unknown)}; use {', '.join(BENCHMARKS)}")
     # A cached executable would hide the time that compiling takes.
     jax.config.update("jax_enable_compilation_cache", False)
     scale = SCALES[values.scale]

@@ -72,6 +72,23 @@ def test_the_same_command_resumes_bit_for_bit(run, text, tmp_path):
         assert [row[key] for row in metrics(copy)] == [row[key] for row in metrics(run)]
 
 
+def test_a_finished_run_scores_new_held_out_text_and_finds_it_from_anywhere(
+    run, text, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(copy := shutil.copytree(run, tmp_path / "copy"))
+    (copy / "new.txt").write_text("lazy quick fox")
+    data = f"--data={text}", "--eval_data=new.txt"
+    again = based("train", *SMALL, "train.steps=100", "--workdir=.", *data)
+    monkeypatch.chdir(tmp_path)
+    assert again["eval_tokens"] == 15
+    assert based("eval", "--checkpoint=copy")["loss"] == pytest.approx(again["eval_loss"], 1e-5)
+
+
+def test_the_last_override_wins():
+    overrides = "--set", "data.length=1", "data.length=2", "--set", "data.length=3"
+    assert based("describe", "--config", "tiny", *overrides)["length"] == 3
+
+
 def test_describe_measures_the_state():
     result = based(
         "describe", "--config=tiny", "--set=model.layers=taylor,attention", "--length=10"

@@ -38,6 +38,7 @@ def test_overrides_are_read_as_people_type_them():
         ("train.steps.x=1", "is a value"),
         ("optimizer.learning_rate=.nan", "must be finite"),
         ("model.dtype=half", "model.dtype cannot be 'half'"),
+        ("train=", "looks like train.steps=100"),
         ("train", "looks like train.steps=100"),
         ("model={}", "lacks model.vocab_size"),
     ],
@@ -66,3 +67,10 @@ def test_a_bad_file_is_named(tmp_path, text, message):
     (tmp_path / "config.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         load_config(tmp_path / "config.yaml")
+
+
+def test_a_mixer_cannot_take_anothers_config():
+    with pytest.raises(UserError, match="TaylorConfig is TaylorAttention's"):
+
+        class Mine(mixers.TaylorAttention, config=mixers.TaylorConfig):
+            pass

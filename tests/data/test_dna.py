@@ -1,4 +1,5 @@
 import gzip
+import json
 
 import numpy as np
 import pytest
@@ -72,7 +73,10 @@ def test_presets_are_the_papers_size(name):
 def test_pretraining_skips_n_and_a_classifier_learns_from_either_layout(tmp_path):
     (tmp_path / "genome.fa").write_text(FASTA)
     genome = [f"--{flag}={tmp_path / 'genome.fa'}" for flag in ("data", "eval_data")]
-    pretrained = based("train", *TINY, "train.steps=2", *genome, f"--workdir={tmp_path / 'lm'}")
+    no_spare_rows = "model.vocab_size=6"
+    pretrained = based(
+        "train", *TINY, no_spare_rows, "train.steps=2", *genome, f"--workdir={tmp_path / 'lm'}"
+    )
     assert pretrained["eval_tokens"] == 11 + 2
 
     rng, lines = np.random.default_rng(0), ["Sequence;Label"]
@@ -91,7 +95,10 @@ def test_pretraining_skips_n_and_a_classifier_learns_from_either_layout(tmp_path
     assert based(*command, "data.classes=at,gc")["eval_accuracy"] > 0.9
     own = based("eval", f"--checkpoint={tmp_path / 'classifier'}")
     assert own["examples"] == 40 and own["majority"] == 0.5 and own["accuracy"] > 0.9
-    table = based(
-        "eval", f"--checkpoint={tmp_path / 'classifier'}", f"--data={tmp_path / 'set.csv'}"
-    )
+    based("export", f"--checkpoint={tmp_path / 'classifier'}", f"--output={tmp_path / 'export'}")
+    flags = f"--checkpoint={tmp_path / 'export'}", f"--data={tmp_path / 'set.csv'}"
+    table = based("eval", *flags, f"--output={tmp_path}")
     assert table["accuracy"] > 0.9 and table["truncated"] == sum(len(x) == 15 for x in lines)
+    rows = list(map(json.loads, (tmp_path / "classes.jsonl").read_text().splitlines()))
+    assert [row["label"] for row in rows] == ["gc"] * 100 + ["at"] * 100
+    assert np.mean([row["label"] == row["prediction"] for row in rows]) == table["accuracy"]

@@ -38,6 +38,8 @@ TABLES = [
     ("a.csv", 'My prompts, 2024\n,,\nanswer,id,prompt\n1,7,"é, ""b""\nc"\n,,\n2,8,d;e\n'),
     ("a.csv", 'sep=;\n"answer"; "prompt"\n1; "é, ""b""\nc"\n\n2; "d;e"\n'),
     ("a.csv", 'prompt,answer,\n"é, ""b""\nc",1,\nprompt,answer,\nd;e,2,\n'),
+    ("a.csv", 'prompt,answer\n"é, ""b""\nc",1\n\ufeffprompt,answer\nd;e,2\n'),
+    ("a.csv", '\tprompt\tanswer\n0\t"é, ""b""\nc"\t1\n1\td;e\t2\n'),
     ("a.tsv", 'prompt\tanswer\n"é, ""b""\nc"\t1\nd;e\t2\n'),
     ("a.jsonl", '{"Prompt": "é, \\"b\\"\\nc", "answer": "1"}\n{"prompt": "d;e", "answer": "2"}\n'),
 ]
@@ -54,7 +56,8 @@ _MODEL = "{vocab_size: 1000, width: 64, layers: [Wide], mixers: {Wide: {kind: wi
 CONFIGS = [
     f"model: {_MODEL}\noptimizer:\n  learning_rate: 0.001\n\ntrain:\n  steps: 1000\n",
     f"# é\n---\nmodel: {_MODEL}\noptimizer: {{learning_rate: 1e-3}}\ntrain: {{steps: 1_000}}\n",
-    f"Model: {_MODEL}\nOPTIMIZER:\n  Learning_Rate: 1E-3\nTrain:\n  Steps: 1e3\n",
+    f"Model: {_MODEL.replace('kind', 'Kind')}\n"
+    "OPTIMIZER:\n  Learning_Rate: 1E-3\nTrain:\n  Steps: 1e3\n",
     f"model: {_MODEL}\noptimizer:\n  learning_rate: '.001'\ntrain:\n  steps: 01000\n",
 ]
 
@@ -87,7 +90,7 @@ def test_a_table(name, text, how, saved):
 @pytest.mark.parametrize("how", SAVES)
 @pytest.mark.parametrize("text", GENOMES)
 def test_a_genome(text, how, saved):
-    found = fasta.records(saved("a.FA", text, how), int)
+    found = fasta.records(saved("a.FA", text, how))
     assert [(name, "".join(blocks)) for name, blocks in found] == [("b", "TT"), ("a", "ACgt")]
 
 
@@ -112,6 +115,25 @@ def test_plain_text_keeps_its_whitespace(how, saved):
     assert documents(saved("a.txt", text, how)) == [text]
 
 
+@pytest.mark.parametrize(
+    "text, want",
+    [
+        ("\tprompt\n0\ta b\n", ["a b"]),
+        ("id,prompt\n1,  a\n", ["  a"]),
+        ("prompt\nprompt\n", ["prompt"]),
+    ],
+)
+def test_cells_are_kept_as_they_are(text, want, saved):
+    assert documents(saved("a.csv", text)) == want
+
+
+def test_a_split_is_named_in_any_case_and_in_every_row(saved):
+    rows = "a;n=1\t0\t1\tTrain\nb\t0\t1\ttest\n"
+    assert list(fasta.Regions(saved("a.bed", rows), "train").intervals) == ["a;n=1"]
+    with pytest.raises(UserError, match="line 3: no fourth column"):
+        fasta.Regions(saved("a.bed", rows + "c\t0\t1\n"), "train")
+
+
 @pytest.mark.parametrize("how", ENCODINGS)
 def test_a_tokenizer(how, saved):
     path = saved("tokenizer.json", json.dumps({"builtin": "dna"}), how)
@@ -124,6 +146,12 @@ def test_a_tokenizer(how, saved):
         ("a.csv", "prompt,answer\na,b,c\n", "line 2: 3 cells under 2 headings"),
         ("a.csv", 'prompt,answer\n\n"a,b\nc,d\n', "line 3: unexpected end"),
         ("a.csv", "Prompt,PROMPT\na,b\n", "line 1: more than one field"),
+        ("a.csv", "Prompt,,\nid,prompt,label\n1,a,b\n", "line 1 or 2 could be the header"),
+        ("a.csv", "prompt\nDear Bob,\n", "line 2: 2 cells under 1"),
+        ("a.tsv", 'id\tprompt\n1\t"a\n2\tb\n3\tc"\n', "line 2: a quoted cell seems to hold"),
+        ("a.bed", "a\t1e+05\t2e+05\nb\t0\t1\n", "line 1: not a name"),
+        ("a.yaml", "model: &a\n  x: *a\n", "inside itself"),
+        ("a.yaml", f"model: {_MODEL}\ndata: {{classes: [true, false]}}", "put them in quotes"),
         ("a.csv", "a,b\n", "no header with prompt"),
         ("a.jsonl", 'My prompts\n{"prompt": "a"}\n', "line 1: .* each line must be a JSON object"),
         ("a.jsonl", "[" * 10_000, "line 1"),

@@ -2,7 +2,7 @@ import pytest
 from flax import nnx
 
 from based_jax import LanguageModel, ModelConfig, mixers
-from based_jax.config.schema import MeshConfig
+from based_jax.config.schema import DataConfig, MeshConfig
 from based_jax.data.tokenizers import ByteTokenizer
 from based_jax.mesh import make_mesh
 from based_jax.pretrained.export import export
@@ -23,5 +23,5 @@ def mesh():
 @pytest.fixture(scope="session")
 def checkpoint(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("export")
-    export(model, ByteTokenizer(), 64, folder)
+    export(model, ByteTokenizer(), DataConfig(length=64), folder)
     return f"--checkpoint={folder}"

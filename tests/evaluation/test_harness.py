@@ -4,8 +4,10 @@ import types
 
 import numpy as np
 import pytest
+from etils import epath
 
 from based_jax.data.tokenizers import ByteTokenizer
+from based_jax.evaluation.harness import local
 from tests.cli.commands import based, mistake
 from tests.evaluation.test_scoring import plain_score
 
@@ -108,6 +110,24 @@ def test_the_papers_recall_tasks_generate(checkpoint, tmp_path):
     result = based("eval", checkpoint, *flags)
     assert [(row["contains"], row["truncated"]) for row in result["tasks"]] == [(0, 1)] * 3
     assert all(sample["responses"][0] for sample in samples(result))
+
+
+def test_local_splits_are_told_apart_and_read_whole(tmp_path):
+    for name in ("train", "test", "validation-0", "validation-1"):
+        write(tmp_path / f"piqa_{name}.jsonl", [{"from": name}])
+    write(tmp_path / "arc_easy_validation.jsonl", [{"from": "another task"}])
+    folder = local.folder_of("piqa", epath.Path(tmp_path))
+    scored, shots = local.read_splits("piqa", folder)
+    assert [d["from"] for d in scored + shots] == ["validation-0", "validation-1", "train"]
+    assert local.read_splits("piqa", folder, scores_test=True)[0] == [{"from": "test"}]
+
+
+def test_a_blank_context_loses_no_token(model):
+    from based_jax.evaluation import HarnessModel
+
+    request = types.SimpleNamespace(args=("\n", "ab"))
+    [(got, _)] = HarnessModel(model, ByteTokenizer()).loglikelihood([request])
+    assert got == pytest.approx(plain_score(model, b"\n", list(b"ab"))[0], rel=1e-5)
 
 
 def test_a_rolling_likelihood_scores_each_token_once(model):

@@ -49,9 +49,30 @@ def test_a_squad_file(tmp_path):
         ("a.csv", 'prompt,answer\n"a,b\nc,d\n', "line 2: unexpected end of data"),
         ("a.csv", "question,reply\na,b\n", "no header with prompt"),
         ("a.csv", "Prompt,PROMPT,answer\na,b,c\n", "more than one field"),
+        ("a.csv", "prompt,answer\na,['b']\n", "a list written as text"),
         ("a.json", '{"data": [{"paragraphs": [{}]}]}', "lacks 'qas'"),
     ],
 )
 def test_mistakes(name, content, said, checkpoint, tmp_path):
     (tmp_path / name).write_text(content)
     assert said in mistake("eval", checkpoint, f"--recall={tmp_path / name}")
+
+
+def test_answers_as_the_hub_has_them(tmp_path):
+    (path := epath.Path(tmp_path, "a.jsonl")).write_text(
+        '{"text": "a", "answers": {"text": ["b"]}}'
+    )
+    assert read_questions(path)[0].answers == ["b"]
+
+
+@pytest.mark.parametrize(
+    "flags, said",
+    [
+        ([], "no held-out data of its own"),
+        (["--limit=2"], "--limit does nothing without --tasks or --recall"),
+        (["--shots=1"], "--shots does nothing without --tasks"),
+        (["--data=missing", f"--output={__file__}"], "File exists"),
+    ],
+)
+def test_work_that_would_be_wrong_or_lost_is_refused_first(flags, said, checkpoint):
+    assert said in mistake("eval", checkpoint, *flags)

@@ -45,6 +45,12 @@ class HarnessModel(TemplateLM):
             string
         )
 
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        if context.strip():
+            return super()._encode_pair(context, continuation)
+        # The harness would move all of it to the continuation, and lose a token of that.
+        return self.tok_encode(context), self.tok_encode(continuation, False)
+
     def _loglikelihood_tokens(self, requests: list, **_: Any) -> list[Any]:
         return list(map(tuple, self.text.score([request[1:] for request in requests])))
 
@@ -68,8 +74,8 @@ class HarnessModel(TemplateLM):
         for settings, indices in alike.items():
             options: Any = dict(normalize_gen_kwargs(json.loads(settings), DEFAULT_NEW_TOKENS))
             until, count, _ = map(options.pop, ("until", "max_gen_toks", "do_sample"))
-            for name in options.keys() - {"temperature", "top_k", "top_p"}:
-                raise UserError(f"the task generates with {name}, which is not implemented")
+            if unknown := options.keys() - {"temperature", "top_k", "top_p"}:
+                raise UserError(f"the task generates with {min(unknown)}, which is not implemented")
             prompts = [requests[index].args[0] for index in indices]
             texts.update(
                 zip(indices, self.text.complete(prompts, until, count, **options), strict=True)

@@ -61,7 +61,7 @@ def _with_local_data(name: str, manager: Any, path: epath.Path, shots: int | Non
         raise UserError(f"{name} is several tasks; give --task_data for each by its own name")
     source = manager.task_index[name].yaml_path if name in manager.task_index else name
     config = record.config() if name == "record" else load_yaml(source)
-    scored, examples = local.read_splits(name, path)
+    scored, examples = local.read_splits(name, path, config.get("test_split") == "test")
     if examples is None and (config.get("num_fewshot") if shots is None else shots):
         raise UserError(f"shots for {name} come from train.jsonl; give a folder that has one")
     if name == "hellaswag" and "endings" not in scored[0]:  # Already processed.

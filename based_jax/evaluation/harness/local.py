@@ -1,5 +1,6 @@
 """A task's data from JSONL files, as the hub has it or as its makers ship it."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,27 +13,39 @@ Document = dict[str, Any]
 _CLASSES = {"entailment": 0, "contradiction": 1, "not_entailment": 1, "neutral": 2}
 
 
-def read_splits(task: str, path: epath.Path) -> tuple[list[Document], list[Document] | None]:
-    """The documents to score and to draw shots from: a file, or a folder with one of each."""
+def read_splits(
+    task: str, path: epath.Path, scores_test: bool = False
+) -> tuple[list[Document], list[Document] | None]:
+    """The documents to score and to draw shots from: a file, or a folder with files of each."""
     if not path.is_dir():
         return _documents(task, path), None
-    # SuperGLUE's test files have no labels, so they come last.
-    scored = [
-        file for stem in ("val", "dev", "test") for file in sorted(path.glob(f"{stem}*.jsonl*"))
-    ]
-    if not scored:
-        raise UserError(f"{path} has no val*.jsonl, dev*.jsonl or test*.jsonl for {task}; add one")
-    shots = sorted(path.glob("train*.jsonl*"))
-    return _documents(task, scored[0]), _documents(task, shots[0]) if shots else None
+    own = _named_for(task, path)
+    stems = own or {file: file.name.lower() for file in sorted(path.iterdir())}
+
+    def split(stem: str) -> list[Document]:
+        files = (f for f, name in stems.items() if name.startswith(stem) and ".jsonl" in f.name)
+        return [document for file in files for document in _documents(task, file)]
+
+    # Unless the task scores its test split, that has no labels. Last comes a bare `TASK.jsonl`.
+    order = ["test"] * scores_test + ["val", "dev", "test", "jsonl"]
+    if scored := next(filter(None, map(split, order)), None):
+        return scored, split("train") or None
+    raise UserError(f"{path} has no val*.jsonl, dev*.jsonl or test*.jsonl for {task}; add one")
 
 
-def folder_of(task: str, parent: epath.Path) -> epath.Path:
-    """A task's folder or file in its group's, such as `BoolQ` or `piqa_validation.jsonl`."""
-    name = task.removeprefix("sglue_")
-    for child in sorted(parent.iterdir()) if parent.is_dir() else ():
-        if child.name.lower() == name or child.name.lower().startswith((f"{name}_", f"{name}.")):
-            return child
-    raise UserError(f"{parent} has no folder or file named for {name}; add one")
+def folder_of(task: str, group: epath.Path) -> epath.Path:
+    """A task's own folder, as `BoolQ`; or its group's, if that has `piqa_validation.jsonl`."""
+    own = _named_for(task, group) if group.is_dir() else {}
+    if not own:
+        raise UserError(f"{group} has no folder or file named for {task}; add one")
+    return next((path for path, rest in own.items() if not rest and path.is_dir()), group)
+
+
+def _named_for(task: str, folder: epath.Path) -> dict[epath.Path, str]:
+    """The entries that begin with the task's name, and the rest of each one's name."""
+    pattern = re.escape(task.removeprefix("sglue_")) + r"(?:[-_.](.*))?"
+    matches = {path: re.fullmatch(pattern, path.name.lower()) for path in sorted(folder.iterdir())}
+    return {path: match[1] or "" for path, match in matches.items() if match}
 
 
 def _documents(task: str, path: epath.Path) -> list[Document]:
@@ -46,8 +59,10 @@ def _documents(task: str, path: epath.Path) -> list[Document]:
             raise UserError(
                 f"{path}, line {number}: not a {task} record, for want of {error}"
             ) from None
-        for key in sorted(documents[0].keys() - documents[-1].keys()) if documents else ():
-            raise UserError(f"{path}, line {number}: no {key!r}, which the first record has")
+        if documents and (missing := documents[0].keys() - documents[-1].keys()):
+            raise UserError(
+                f"{path}, line {number}: no {min(missing)!r}, which the first record has"
+            )
     if not documents:
         raise UserError(f"{path} holds no records; give data that does")
     return documents

@@ -51,9 +51,9 @@ class Suite:
             raise UserError(f"tasks need the `eval` extra; install it ({error})") from None
         logging.getLogger("lm_eval").setLevel(logging.ERROR)  # It warns of its own tasks' defaults.
         members = {name: [*GROUPS[name].metrics] if name in GROUPS else [name] for name in names}
-        for name in data.keys() - {*names, *(task for tasks in members.values() for task in tasks)}:
+        if spare := data.keys() - {*names, *(task for tasks in members.values() for task in tasks)}:
             raise UserError(
-                f"there is data for {name}, which is not among the tasks; add or drop it"
+                f"there is data for {min(spare)}, which is not among the tasks; add or drop it"
             )
         self._parts = []
         for name, tasks in members.items():

@@ -121,6 +121,8 @@ def _line(row: Row) -> str:
 
 def _checked(row: Any, source: object) -> Row:
     storage.check_format(row, source, FORMAT, FORMAT_VERSION)
-    for key in sorted(_KEYS - row.keys()):
-        raise UserError(f"{source} lacks {key}; restore it, or delete it to repeat its run")
+    if missing := _KEYS - row.keys():
+        raise UserError(
+            f"{source} lacks {min(missing)}; restore it, or delete it to repeat its run"
+        )
     return row
