@@ -141,7 +141,7 @@ def _accuracy(
             *(x[:, 0].tolist() for x in (examples.answers, ids, losses)), strict=True
         )
     ]
-    return accuracy.class_scores(examples, ids, losses) | {"truncated": truncated}, {
+    return accuracy.class_scores(examples, ids, losses) | {"truncated": int(truncated.sum())}, {
         "classes": rows
     }
 

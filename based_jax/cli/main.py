@@ -69,6 +69,8 @@ def run_program(
     try:
         with _output_reserved():
             result = run(values)
+    except (FileExistsError, NotADirectoryError) as error:
+        return _fail(program, f"cannot make the folder {error.filename}: a file is in the way")
     except (UserError, OSError) as error:
         return _fail(program, str(error))
     except KeyboardInterrupt:

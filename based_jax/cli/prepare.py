@@ -40,4 +40,6 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
         regions=regions,
         shard_tokens=values.shard_tokens or prepare.SHARD_TOKENS,
     )
+    if regions and values.split:
+        counts["intervals_of_other_splits"] = regions.left_out
     return {**counts, "output": str(output)}

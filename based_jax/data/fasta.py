@@ -32,12 +32,13 @@ class Regions:
         if path.is_dir() or not path.exists():
             raise UserError(f"no BED file {path}; check the path")
         self.path, self.intervals = path, collections.defaultdict[str, list[Interval]](list)
-        splits = set()
+        splits, self.left_out = set(), 0
         for number, cells in _bed_rows(path):
             numbers = [int(cell) for cell in cells[1:3] if cell.isdecimal() and len(cell) < 19]
             if len(numbers) < 2 or numbers[0] >= numbers[1]:
                 raise UserError(
-                    f"{path}, line {number}: not a name, a start and a later end; mend or drop it"
+                    f"{path}, line {number}: not a name, a start and a later end, in whole "
+                    f"numbers, but {[cell[:20] for cell in cells[:3]]}; mend or drop it"
                 )
             if split and len(cells) < 4:
                 raise UserError(
@@ -46,6 +47,8 @@ class Regions:
             splits.update(cells[3:4])
             if not split or cells[3].lower() == split.lower():
                 self.intervals[cells[0]].append(Interval(*numbers, number))  # type: ignore[call-arg]
+            else:
+                self.left_out += 1
         if not self.intervals:
             among = f" of {split}; its fourth column has {sorted(splits)[:8]}" if split else ""
             raise UserError(f"{path} has no intervals{among}")
@@ -123,22 +126,26 @@ def _bed_rows(path: epath.Path) -> Iterator[tuple[int, list[str]]]:
         if any(cells := _cells(line)) and not re.match(r"#|(track|browser)$", cells[0], re.I)
     )
     first = list(itertools.islice(rows, HEADER_WITHIN))
+    above = list(itertools.takewhile(lambda row: _numbers_in(row[1]) < 2, first))
+    width = len(first[len(above)][1]) if len(above) < len(first) else 0
     heading = 0
-    for index, (number, cells) in enumerate(first):
-        numbers = [bool(re.match(r"[-+.]?\d", cell)) for cell in cells[1:3]]
-        if numbers == [True, True]:
-            break
-        # A line with a number may be a damaged interval, unless a header follows it.
+    for index, (number, cells) in enumerate(above):
         starts = [n for n, cell in enumerate(cells[:4]) if re.fullmatch(r"\w*start", cell, re.I)]
         if starts and starts[0] != 1:
             raise UserError(f"{path}, line {number}: put the columns in the order name, start, end")
-        if starts or (heading == index and not any(numbers)):
+        # Any other line may be a damaged interval, unless a header follows it.
+        is_title = not _numbers_in(cells) and sum(map(bool, cells)) != width
+        if starts or (heading == index and is_title):
             heading = index + 1
     return itertools.chain(first[heading:], rows)
+
+
+def _numbers_in(cells: list[str]) -> int:
+    return sum(bool(re.match(r"[-+.]?\d", cell)) for cell in cells[1:3])
 
 
 def _cells(line: str) -> list[str]:
     """BED has tabs or spaces; a spreadsheet may have saved it with semicolons or commas."""
     first = re.search(r"\t", line.strip()) or re.search(r"[;, ]", line.strip())
-    separator = first[0] if first and first[0] in ";," else None
+    separator = first[0] if first and first[0] != " " else None
     return [cell.strip().strip('"') for cell in line.split(separator)]

@@ -36,19 +36,20 @@ class LabelledData:
             raise UserError(
                 f"{len(data.classes)} classes need model.vocab_size of at least {needed}"
             )
-        self.truncated: dict[str, int] = {}
-        train = self._read(config, "train", data.train)
         tests = data.test or [p for p in data.train if (storage.resolve(p) / "test").is_dir()]
-        self.held_out = {"test": self._read(config, "test", tests)} if tests else {}
-        if data.eval:
-            self.held_out["validation"] = self._read(config, "validation", data.eval)
-        else:
+        paths = {"train": data.train, "validation": data.eval, "test": tests}
+        parts = {s: read_examples(data, tokenizer, paths[s], s) for s in paths if paths[s]}
+        if not data.eval:
             # Repeats of a sequence then fall on the same side.
-            held = np.array([zlib.crc32(row) % HELD_OUT_ONE_IN == 0 for row in train.tokens])
+            whole, cut = parts["train"]
+            held = np.array([zlib.crc32(row) % HELD_OUT_ONE_IN == 0 for row in whole.tokens])
             if held.all() or not held.any():
                 raise UserError("there are too few sequences to hold some out; give --eval_data")
-            self.held_out["validation"] = Examples(*(x[held] for x in train))
-            train = Examples(*(x[~held] for x in train))
+            for split, rows in ("train", ~held), ("validation", held):
+                parts[split] = Examples(*(x[rows] for x in whole)), cut[rows]
+        train, _ = parts.pop("train")
+        self.held_out = {split: examples for split, (examples, _) in parts.items()}
+        self.truncated = {split: int(cut.sum()) for split, (_, cut) in parts.items()}
         self._train, self._batch_size = train, config.train.batch_size
         self._order = grain.MapDataset.range(len(train.tokens)).seed(data.seed).shuffle().repeat()
         self.shapes = [(data.length, 1)]
@@ -61,19 +62,15 @@ class LabelledData:
         index: Any = [self._order[step * self._batch_size + row] for row in rows]
         return rows_of(Examples(*(x[index] for x in self._train)), range(len(index)))
 
-    def _read(self, config: Config, split: str, paths: Sequence[str]) -> Examples:
-        examples, self.truncated[split] = read_examples(config.data, self.tokenizer, paths, split)
-        return examples
-
 
 def read_examples(
     data: DataConfig, tokenizer: tokenizers.Tokenizer, paths: Sequence[str], split: str
-) -> tuple[Examples, int]:
-    """The examples, and how many lost their end to `data.length`."""
+) -> tuple[Examples, np.ndarray]:
+    """The examples, and whether each lost its end to `data.length`."""
     classes, length = [str(name) for name in data.classes], data.length
     found = [entry for path in paths for entry in _entries(data, storage.resolve(path), split)]
     tokens = np.full((len(found), length), tokenizer.eos_id, np.int32)
-    labels, truncated = np.full_like(tokens, IGNORED), 0
+    labels, truncated = np.full_like(tokens, IGNORED), np.zeros(len(found), bool)
     for row, (place, text, label) in enumerate(found):
         if str(label).strip() not in classes:
             names = sorted({str(entry[2]).strip() for entry in found})[:8]
@@ -85,10 +82,10 @@ def read_examples(
         except UserError as error:
             raise UserError(f"{place}: {error}") from None
         kept = min(len(ids), length - 1)
-        tokens[row, :kept], truncated = ids[:kept], truncated + (kept < len(ids))
+        tokens[row, :kept], truncated[row] = ids[:kept], kept < len(ids)
         labels[row, kept] = tokenizer.vocab_size + classes.index(str(label).strip())
-    if truncated:
-        print(f"WARNING: {truncated} {split} sequences were cut to data.length.", file=sys.stderr)
+    if count := truncated.sum():
+        print(f"WARNING: {count} sequences of {paths[0]} were cut to data.length.", file=sys.stderr)
     return Examples(tokens, labels), truncated
 
 

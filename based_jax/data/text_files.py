@@ -100,7 +100,9 @@ def numbered_lines(path: epath.Path, progress: Progress = no_progress) -> Iterat
 
 def _byte_blocks(path: epath.Path, progress: Progress) -> Any:
     """Decompressed blocks, and then an empty one."""
-    if path.is_dir() or not path.exists():
+    if path.is_dir():
+        raise UserError(f"{path} is a folder; give a file")
+    if not path.exists():
         raise UserError(f"no file {path}; check the path")
     with path.open("rb") as opened:
         file: Any = opened

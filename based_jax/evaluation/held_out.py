@@ -27,7 +27,7 @@ def held_out_scores(
     if split not in data.held_out:
         return {}
     if isinstance(data, LabelledData):
-        truncated = data.truncated.get(split, data.truncated["train"])
+        truncated = data.truncated[split]
         examples = data.held_out[split]
         return class_scores(examples, *predict(model, examples, mesh, rows)) | {
             "truncated": truncated

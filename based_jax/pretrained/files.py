@@ -36,7 +36,10 @@ class CheckpointFiles:
     def config(self) -> dict[str, Any]:
         path = self.find("config.json")
         if path is None:
-            raise UserError(f"{self.source} has no run.json or config.json; is it a checkpoint?")
+            raise UserError(
+                f"{self.source} has no run.json or config.json; is it a checkpoint? "
+                "For a run, give its top folder"
+            )
         return storage.read_json(path)
 
     def tensors(self) -> dict[str, np.ndarray]:

@@ -94,6 +94,7 @@ def test_pretraining_skips_n_and_a_classifier_learns_from_either_layout(tmp_path
     assert "vocab_size of at least 9" in mistake(*command, "data.classes=at,gc,x")
     assert based(*command, "data.classes=at,gc")["eval_accuracy"] > 0.9
     own = based("eval", f"--checkpoint={tmp_path / 'classifier'}")
+    assert own["truncated"] == sum(len(line) == 15 for line in lines[1::5])
     assert own["examples"] == 40 and own["majority"] == 0.5 and own["accuracy"] > 0.9
     based("export", f"--checkpoint={tmp_path / 'classifier'}", f"--output={tmp_path / 'export'}")
     flags = f"--checkpoint={tmp_path / 'export'}", f"--data={tmp_path / 'set.csv'}"

@@ -150,6 +150,7 @@ def test_a_tokenizer(how, saved):
         ("a.csv", "prompt\nDear Bob,\n", "line 2: 2 cells under 1"),
         ("a.tsv", 'id\tprompt\n1\t"a\n2\tb\n3\tc"\n', "line 2: a quoted cell seems to hold"),
         ("a.bed", "a\t1e+05\t2e+05\nb\t0\t1\n", "line 1: not a name"),
+        ("a.bed", "a\tNA\tNA\nb\t0\t1\n", "line 1: not a name.*'NA'"),
         ("a.yaml", "model: &a\n  x: *a\n", "inside itself"),
         ("a.yaml", f"model: {_MODEL}\ndata: {{classes: [true, false]}}", "put them in quotes"),
         ("a.csv", "a,b\n", "no header with prompt"),

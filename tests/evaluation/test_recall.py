@@ -71,7 +71,7 @@ def test_answers_as_the_hub_has_them(tmp_path):
         ([], "no held-out data of its own"),
         (["--limit=2"], "--limit does nothing without --tasks or --recall"),
         (["--shots=1"], "--shots does nothing without --tasks"),
-        (["--data=missing", f"--output={__file__}"], "File exists"),
+        (["--data=missing", f"--output={__file__}"], "a file is in the way"),
     ],
 )
 def test_work_that_would_be_wrong_or_lost_is_refused_first(flags, said, checkpoint):
