@@ -8,8 +8,8 @@ WORKERS ?= 2
 UV := .tools/bin/uv
 SYNC = $(UV) sync --quiet --locked --python "$(PYTHON)"
 BIN := $(VENV)/bin
-ON_OLDEST_PYTHON ?= tests/test_formats.py tests/test_fuzz.py tests/config tests/data \
-	tests/kernels/test_dispatch.py tests/pretrained/test_golden.py
+ON_OLDEST_PYTHON ?= tests/test_formats.py tests/test_fuzz.py tests/config \
+	tests/data/test_saved_files.py tests/pretrained/test_golden.py
 
 .PHONY: demo install test test-slow test-sharded test-compilers test-oldest-compilers test-wheel lint
 
