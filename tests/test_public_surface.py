@@ -14,7 +14,6 @@ import sys
 
 import pytest
 from absl import flags
-from lm_eval.api.model import LM
 
 import based_jax
 from based_jax.cli.main import COMMANDS
@@ -24,6 +23,8 @@ from based_jax.tasks import Task
 from based_jax.theory.base_conv import Network
 from based_jax.theory.limits import Bound
 from based_jax.theory.witnesses import Witness
+
+LM = pytest.importorskip("lm_eval.api.model").LM
 
 PINNED = pathlib.Path(__file__).with_name("public_surface.txt")
 PACKAGES = ["pallas_kernels", "based_jax"] + [
