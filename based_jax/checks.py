@@ -12,7 +12,8 @@ def at_least(minimum: float, config: Any, *fields: str) -> None:
     for field in fields:
         value = getattr(config, field)
         if value is not None and not minimum <= value < math.inf:
-            raise UserError(f"{field} must be finite and at least {minimum}, not {value}")
+            wanted = f"at least {minimum}" if value < minimum else "finite"
+            raise UserError(f"{field} must be {wanted}, not {value}")
 
 
 def fraction(config: Any, *fields: str) -> None:
