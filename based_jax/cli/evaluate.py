@@ -141,9 +141,7 @@ def _accuracy(
             *(x[:, 0].tolist() for x in (examples.answers, ids, losses)), strict=True
         )
     ]
-    return accuracy.class_scores(examples, ids, losses) | {"truncated": int(truncated.sum())}, {
-        "classes": rows
-    }
+    return accuracy.class_scores(examples, ids, losses, int(truncated.sum())), {"classes": rows}
 
 
 def _perplexity(values: flags.FlagValues, stored: "Stored", model: "TextModel") -> Result:

@@ -122,7 +122,7 @@ class TrainConfig:
             keeps the projections' outputs, and `full` only the block's input.
         seed: fixes the initial weights.
         init_from: starts from the weights of whatever `load` takes, with a fresh optimiser.
-            The vocabulary may be larger than its.
+            A larger `model.vocab_size` adds rows to them.
         log_every: steps between rows of metrics.
         eval_every: steps between evaluations; if unset, only at the end.
         eval_tokens: evaluates on at most this many held-out tokens; all if unset.

@@ -28,13 +28,16 @@ def accuracy(
     return means | {"sets": sets}
 
 
-def class_scores(examples: Examples, predictions: np.ndarray, losses: np.ndarray) -> dict[str, Any]:
+def class_scores(
+    examples: Examples, predictions: np.ndarray, losses: np.ndarray, truncated: int
+) -> dict[str, Any]:
     """With `majority`, the accuracy of always naming these examples' commonest class."""
     return {
         "accuracy": float((predictions == examples.answers).mean()),
         "loss": float(losses.mean()),
         "majority": float(np.bincount(examples.answers[:, 0]).max() / len(predictions)),
         "examples": len(predictions),
+        "truncated": truncated,
     }
 
 

@@ -27,9 +27,6 @@ def held_out_scores(
     if split not in data.held_out:
         return {}
     if isinstance(data, LabelledData):
-        truncated = data.truncated[split]
         examples = data.held_out[split]
-        return class_scores(examples, *predict(model, examples, mesh, rows)) | {
-            "truncated": truncated
-        }
+        return class_scores(examples, *predict(model, examples, mesh, rows), data.truncated[split])
     return perplexity(model, data.held_out[split], mesh, rows)

@@ -95,7 +95,9 @@ class LanguageModel(nnx.Module):
         run: Any = Block.__call__
         if remat != "none":
             run = jax.checkpoint(run, policy=_KEPT_FOR_BACKWARD[remat])
-        run, states = jax.jit(run) if jit_blocks else run, []
+        if jit_blocks:
+            run = jax.jit(run)
+        states = []
         for index, block in enumerate(self.blocks):
             h = constrain(h, "batch", "time", None)
             key = None if dropout_key is None else jax.random.fold_in(dropout_key, index)
