@@ -8,7 +8,9 @@ import jax
 from pallas_kernels import comparison
 from pallas_kernels.dispatch import Choice, Operation, target_chip
 from pallas_kernels.taylor import api as taylor
+from pallas_kernels.taylor import self_check as taylor_check
 from pallas_kernels.window import api as window
+from pallas_kernels.window import self_check as window_check
 
 FEATURE_DIM = 16
 
@@ -22,11 +24,11 @@ def check_kernels(widths: Sequence[int]) -> list[dict[str, Any]]:
         v: Any = jax.ShapeDtypeStruct((1, 1, 2, width), dtype)
         case: tuple = (FEATURE_DIM, width, dtype)
         choice = taylor.choose_taylor(q, v)
-        rows += _rows("taylor", taylor.TAYLOR, taylor.measure_error, (q, v), case, choice)
+        rows += _rows("taylor", taylor.TAYLOR, taylor_check.measure_error, (q, v), case, choice)
         for label, plain in ("window", True), ("window with state", False):
             case, args = (width, width, dtype, plain), (v, v, v, plain)
             choice = window.choose_window(v, v, v, plain=plain)
-            rows += _rows(label, window.WINDOW, window.measure_error, args, case, choice)
+            rows += _rows(label, window.WINDOW, window_check.measure_error, args, case, choice)
     return rows
 
 

@@ -109,12 +109,11 @@ class Operation:
         implementation: str,
         interpret: bool,
         args: tuple,
-        self_check: Callable[..., str | None],
         case: tuple,
     ) -> Choice:
         """Resolves `implementation` for the `args` of a back end's `unsupported`.
 
-        `self_check(name, *case)` runs a back end on a small input and describes any failure.
+        The package's `self_check.find_failure(name, *case)` tries a back end on a small input.
         """
         names = ("auto", *PORTABLE, *self.fused)
         if implementation not in names:
@@ -134,14 +133,15 @@ class Operation:
         for name in (name for name, families in self.fused.items() if chip.family in families):
             obstacle = self.obstacle(name, *args)
             if obstacle is None and chip.present:
-                obstacle = self._verdict(name, self_check, case)
+                obstacle = self._verdict(name, case)
             if obstacle is None:
                 return Choice(name, f"it is the fused kernel for {chip.kind}")
             reasons.append(f"not {name}: {obstacle}")
         return Choice("xla", "; ".join(reasons) or f"there is no fused kernel for {chip.kind}")
 
-    def _verdict(self, name: str, self_check: Callable[..., str | None], case: tuple) -> str | None:
+    def _verdict(self, name: str, case: tuple) -> str | None:
         if (name, case) not in self.verdicts:
+            self_check = self.load("self_check").find_failure
             # JAX keeps traces and meshes per thread, so a new thread is outside all of them.
             with concurrent.futures.ThreadPoolExecutor(1) as pool:
                 failure = pool.submit(_agreed_failure, self_check, name, case).result()

@@ -1,14 +1,14 @@
 """The entry point of Taylor linear attention."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from pallas_kernels import comparison, segments
+from pallas_kernels import segments
 from pallas_kernels.dispatch import Choice, Operation
 from pallas_kernels.errors import UserError
 from pallas_kernels.precision import check_dtypes
@@ -82,32 +82,7 @@ def choose_taylor(
 ) -> Choice:
     """The back end that `taylor_attention` would use, and why. Needs only shapes and types."""
     case = (q.shape[-1], v.shape[-1], q.dtype.name)
-    return TAYLOR.choose(implementation, interpret, (q, v), _self_check, case)
-
-
-def measure_error(
-    name: str, trusted: str, dim: int, value_dim: int, dtype: str, *, interpret: bool = False
-) -> float:
-    """One back end's worst error against another, with state, documents, padding and decay."""
-    batch, length, heads = 2, 300, 2
-    shapes = [jax.ShapeDtypeStruct((batch, length, heads, n), dtype) for n in (dim, dim, value_dim)]
-    ids = comparison.sample_segments(length)
-
-    def run(name: str, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple:
-        attend = functools.partial(taylor_attention, implementation=name, interpret=interpret)
-        plain, _ = attend(q, k, v)
-        state: Any = init_taylor_state(batch, heads, dim, value_dim)
-        decay = jnp.array([-0.1, -0.001])
-        first, state = attend(q, k, v, state=state, segment_ids=ids, numerator_log_decay=decay)
-        token, state = attend(q[:, :1], k[:, :1], v[:, :1], state=state, numerator_log_decay=decay)
-        return plain, first, token, state.moments
-
-    candidate, oracle = (functools.partial(run, n) for n in (name, trusted))
-    return comparison.worst_error(candidate, oracle, *comparison.random_like(shapes))
-
-
-def _self_check(name: str, dim: int, value_dim: int, dtype: str) -> str | None:
-    return comparison.describe_failure(measure_error(name, "xla", dim, value_dim, dtype), dtype)
+    return TAYLOR.choose(implementation, interpret, (q, v), case)
 
 
 def _check(

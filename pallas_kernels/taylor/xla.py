@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.layout import materialised
-from pallas_kernels.precision import einsum_for
+from pallas_kernels.precision import attend_in_float32, einsum_for
 from pallas_kernels.segments import PADDING
 from pallas_kernels.taylor.features import Moments, coefficients, factors, feature_count, monomials
 
@@ -40,10 +40,13 @@ def attend(
     documents: jax.Array | None,
     log_decay: jax.Array | None,
     *,
+    precise: bool = False,
     interpret: bool = False,
     chunk: int = CHUNK,
 ) -> tuple[jax.Array, Moments | None]:
     """See `reference.attend`."""
+    if precise:
+        return attend_in_float32(attend, q, k, v, moments, documents, log_decay, chunk=chunk)
     batch, length, heads, dim = q.shape
     unmarked = documents is None
     if documents is None:

@@ -6,7 +6,7 @@ import pytest
 
 from pallas_kernels import choose_taylor, dispatch, taylor_attention
 from pallas_kernels.comparison import describe_failure, worst_error
-from pallas_kernels.taylor import api
+from pallas_kernels.taylor import api, self_check
 
 pytestmark = pytest.mark.skipif(
     jax.__version_info__ < dispatch.OLDEST_JAX_FOR_FUSED or jax.default_backend() != "cpu",
@@ -67,7 +67,9 @@ def test_a_kernel_that_fails_its_check_warns_once_and_xla_runs(tpu_present):
 
 def test_the_check_runs_once_and_outside_the_trace(tpu_present, monkeypatch):
     checked = []
-    monkeypatch.setattr(api, "_self_check", lambda *_: checked.append(float(jnp.ones(2).sum())))
+    monkeypatch.setattr(
+        self_check, "find_failure", lambda *_: checked.append(float(jnp.ones(2).sum()))
+    )
     choices = []
     for _ in range(2):
         jax.make_jaxpr(lambda: choices.append(choose_taylor(Q, V).implementation))()
