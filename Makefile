@@ -34,8 +34,10 @@ test-sharded: install
 
 # In an environment of its own, so that ordinary runs never load libtpu.
 test-compilers: $(UV)
-	UV_PROJECT_ENVIRONMENT=.venv-compilers $(SYNC) --group compilers
-	JAX_PLATFORMS=cpu .venv-compilers/bin/pytest -m "compilers or triton"
+	UV_PROJECT_ENVIRONMENT=.venv-compilers $(SYNC) --group compilers \
+		$(if $(WITHOUT_LIBTPU),--no-install-package libtpu)
+	JAX_PLATFORMS=cpu .venv-compilers/bin/pytest \
+		-m "(compilers or triton) $(if $(WITHOUT_LIBTPU),and not libtpu)"
 
 # The oldest JAX and Triton that the GPU kernels support.
 test-oldest-compilers: $(UV)
@@ -44,13 +46,17 @@ test-oldest-compilers: $(UV)
 		nvidia-cuda-nvcc jax-triton==0.3.1 triton==3.6.0 absl-py pytest
 	JAX_PLATFORMS=cpu .venv-oldest/bin/pytest -m compilers tests/kernels/test_gpu_compiles.py
 
-# On the oldest Python, with the newest libraries that it takes. The wheel is built from the sdist.
+# The wheel, built from the sdist, with no lock: first on the oldest Python, and then as plain pip
+# installs it today on the newer one.
 test-wheel: $(UV)
 	$(UV) build --quiet --clear --python "$(PYTHON)"
 	$(UV) venv --quiet --clear --python 3.11 .venv-wheel
 	$(UV) pip install --quiet --python .venv-wheel dist/*.whl pytest
 	scripts/check-wheel .venv-wheel
 	.venv-wheel/bin/pytest $(ON_OLDEST_PYTHON)
+	"$(PYTHON)" -m venv --clear .venv-pip
+	.venv-pip/bin/pip install --quiet --no-compile dist/*.whl
+	scripts/check-wheel .venv-pip
 
 lint: install
 	$(BIN)/ruff check

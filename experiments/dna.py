@@ -21,6 +21,7 @@ from based_jax.run.folder import RunFolder
 from based_jax.training.loop import sitting
 from based_jax.training.step import Trainer
 from based_jax.training.sweeps import rows as sweep_rows
+from based_jax.training.sweeps.identity import run_id
 from based_jax.training.sweeps.plots import draw_sweep
 from based_jax.training.sweeps.rows import Row
 from based_jax.training.sweeps.runner import Point, Sweep
@@ -151,7 +152,7 @@ def classifier(pretrained: Config, values: flags.FlagValues, *changes: str) -> C
 def fine_tune(row: Row, values: flags.FlagValues, workdir: epath.Path) -> Row:
     """Scored on the data's own test part, or if it has none, on the tenth that was held out."""
     pretrained, name = from_fields(Config, row["config"]), row["point"]["preset"]
-    weights = str(workdir / "runs" / sweep_rows.run_id(pretrained))
+    weights = str(workdir / "runs" / run_id(pretrained))
     config = classifier(pretrained, values, f"train.init_from={json.dumps(weights)}")
     trainer, data = Trainer(config, make_mesh(config.mesh)), LabelledData(config)
     model, report = sitting(trainer, data, RunFolder(workdir / f"classifier-{name}"))

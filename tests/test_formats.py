@@ -11,6 +11,7 @@ from etils import epath
 import based_jax
 from based_jax.data.sources import open_source
 from based_jax.training.sweeps import runner
+from based_jax.training.sweeps.identity import run_id
 from based_jax.training.sweeps.rows import read_rows
 from pallas_kernels.errors import UserError
 from tests.cli.commands import based, metrics, mistake
@@ -52,6 +53,22 @@ def test_a_sweep_repeats_no_run(monkeypatch):
     monkeypatch.setattr(runner.Sweep, "_train", lambda *_: pytest.fail("a run was repeated"))
     assert based(*SWEEP)["finished"]
     assert read_rows(epath.Path("sweep/rows.jsonl")) == before and len(before) == 2
+
+
+def test_an_unfinished_sweep_goes_on_from_its_checkpoint(stored, capfd):
+    want = json.loads((stored / "cut_sweep_row.json").read_text())
+    flags = "--config=sweep.yaml", "--set=train.steps=6", "--rates=0.01,0.02"
+    assert based("sweep", *flags, "--workdir=cut_sweep")["finished"]
+    assert "Resuming from step 3" in capfd.readouterr().err
+    assert [path.name for path in stored.glob("cut_sweep/runs/*")] == ["1266cb6a1147"]
+    got = read_rows(epath.Path("cut_sweep/rows.jsonl"))[1]
+    assert got["test"]["loss"] == pytest.approx(want["test"]["loss"], rel=1e-5)
+
+
+def test_every_mixer_task_and_preset_keeps_its_run_id(stored):
+    want = json.loads((stored / "run_ids.json").read_text())
+    configs = {case: based_jax.load_config(case.split()[0], case.split()[1:]) for case in want}
+    assert {case: run_id(config) for case, config in configs.items()} == want
 
 
 @pytest.mark.parametrize(

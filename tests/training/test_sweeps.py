@@ -2,14 +2,16 @@ import json
 import subprocess
 import sys
 import time
-from dataclasses import replace
+from dataclasses import make_dataclass, replace
 
 import pytest
 from etils import epath
 
 from based_jax import load_config
+from based_jax.mixers import TaylorAttention, TaylorConfig, base
 from based_jax.training.step import Trainer
 from based_jax.training.sweeps import rows as sweep_rows
+from based_jax.training.sweeps.identity import run_id
 from pallas_kernels.errors import UserError
 from tests.cli.commands import SMALL, based, mistake, write_text
 
@@ -112,7 +114,18 @@ def test_mistakes_show_before_any_run(flag, said, tmp_path):
 def test_a_runs_id_survives_being_stored():
     config = load_config("mqar")
     zero, same = (replace(config, model=replace(config.model, dropout=x)) for x in (0, 0.0))
-    assert sweep_rows.run_id(zero) == sweep_rows.run_id(same) == sweep_rows.run_id(config)
+    assert run_id(zero) == run_id(same) == run_id(config)
+
+
+def test_a_later_key_counts_only_away_from_its_default(monkeypatch):
+    config = load_config("mqar")
+    before, keys = run_id(config), [("later", int, 7)]
+    grown = make_dataclass("Grown", keys, bases=(TaylorConfig,), frozen=True)
+    grown.__module__ = TaylorConfig.__module__
+    monkeypatch.setitem(base._BY_CONFIG, grown, TaylorAttention)
+    monkeypatch.setattr(TaylorAttention, "config_class", grown)
+    assert run_id(load_config("mqar")) == before
+    assert run_id(load_config("mqar", ["model.mixers.taylor.later=8"])) != before
 
 
 def test_a_newer_row_is_refused(swept, tmp_path):

@@ -1,7 +1,6 @@
 """A sweep's results: one row for each run, from which every choice and plot follows."""
 
 import collections
-import hashlib
 import json
 import math
 import statistics
@@ -11,22 +10,16 @@ from typing import Any
 from etils import epath
 
 from based_jax import hosts, storage
-from based_jax.config.loading import from_fields, to_fields
-from based_jax.config.schema import Config, MeshConfig
+from based_jax.config.loading import from_fields
+from based_jax.config.schema import Config
 from based_jax.data.records import json_records
 from based_jax.locking import sole_writer
+from based_jax.training.sweeps.identity import run_id
 from pallas_kernels.errors import UserError
 
 FORMAT, FORMAT_VERSION = "based-jax sweep row", 1
 Row = dict[str, Any]
 _KEYS = {"point", "config", "learning_rate", "seed", "status", "validation", "test", "state_bytes"}
-
-
-def run_id(config: Config) -> str:
-    """Equal for configs that differ at most in their mesh."""
-    # Read back first, as a stored row is, so that 0 and 0.0 are one run.
-    fields = to_fields(from_fields(Config, to_fields(config))) | {"mesh": to_fields(MeshConfig())}
-    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:12]
 
 
 class RowFolder:
@@ -36,7 +29,7 @@ class RowFolder:
         self.path = path
 
     def read(self) -> dict[str, Row]:
-        """By the id that each row's config has today, so that a new config key repeats no run."""
+        """By the id of each row's config."""
         paths = sorted(self.path.glob("*.json")) if self.path.exists() else []
         rows = [_checked(storage.read_json(path), path) for path in paths]
         return {run_id(from_fields(Config, row["config"])): row for row in rows}

@@ -22,7 +22,8 @@ from based_jax.run.folder import RunFolder
 from based_jax.training.loop import sitting
 from based_jax.training.metrics import Work
 from based_jax.training.step import Trainer, with_trial
-from based_jax.training.sweeps.rows import Row, RowFolder, best_rate, run_id
+from based_jax.training.sweeps.identity import run_id
+from based_jax.training.sweeps.rows import Row, RowFolder, best_rate
 from based_jax.training.sweeps.together import train_together
 from pallas_kernels.errors import UserError
 
