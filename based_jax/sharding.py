@@ -7,6 +7,7 @@ below, everything here does nothing.
 import contextlib
 import contextvars
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -29,6 +30,10 @@ Axes = Sequence[str | None]
 _rules = contextvars.ContextVar("rules", default=RULES)  # noqa: B039
 
 
+class UnusedAxisWarning(UserWarning):
+    """A mesh axis does not divide a dimension that it should split."""
+
+
 @contextlib.contextmanager
 def axis_rules(**rules: str | tuple[str, ...]) -> Iterator[None]:
     """Maps logical axes to your own mesh's, as in `batch="x", heads="y"`, in place of our table.
@@ -46,21 +51,34 @@ def axis_rules(**rules: str | tuple[str, ...]) -> Iterator[None]:
         _rules.reset(token)
 
 
-def partition(shape: Sequence[int], axes: Axes, mesh: AbstractMesh | None = None) -> PartitionSpec:
-    """Splits each named dimension over its mesh axes, where they divide it."""
+def mesh_axes(axis: str | None, mesh: AbstractMesh | None = None) -> dict[str, int]:
+    """The names and sizes of the mesh axes that a logical axis is split over."""
     mesh = mesh or jax.sharding.get_abstract_mesh()
-    free = {
-        name: size
-        for name, size, kind in zip(mesh.axis_names, mesh.axis_sizes, mesh.axis_types, strict=True)
+    kinds = dict(zip(mesh.axis_names, mesh.axis_types, strict=True))
+    return {
+        name: mesh.shape[name]
+        for name in _rules.get().get(axis or "", ())
         # Axes of size 1 stay in, or the gradient of `shard_map` would sum over them.
-        if kind == AxisType.Auto and mesh.size > 1
+        if kinds.get(name) == AxisType.Auto and mesh.size > 1
     }
+
+
+def partition(shape: Sequence[int], axes: Axes, mesh: AbstractMesh | None = None) -> PartitionSpec:
+    """Splits each named dimension over its mesh axes, and warns of one that does not divide it."""
     spec = []
     for size, axis in zip(shape, axes, strict=False):
-        names = [name for name in _rules.get().get(axis or "", ()) if name in free]
-        while size % math.prod(free[name] for name in names):
-            names.pop()
-        spec.append(tuple(names) or None)
+        kept = mesh_axes(axis, mesh)
+        while size % (parts := math.prod(kept.values())):
+            name, devices = kept.popitem()
+            # One prompt, or one decoded token, is whole on any mesh.
+            if devices > 1 and (size > 1 or axis not in ("batch", "time")):
+                warnings.warn(
+                    f"the mesh axis {name}={devices} does not split a dimension of {size} "
+                    f"({axis}), which {parts} does not divide; its devices each hold all of it",
+                    UnusedAxisWarning,
+                    stacklevel=1,  # One place, so that Python shows each message once.
+                )
+        spec.append(tuple(kept) or None)
     return PartitionSpec(*spec)
 
 

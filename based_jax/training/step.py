@@ -14,7 +14,7 @@ from based_jax.config.schema import Config
 from based_jax.data.batches import Batch
 from based_jax.mesh import batch_shards, make_mesh
 from based_jax.mixers.base import mixer_for
-from based_jax.model.loss import IGNORED, at_positions, token_losses
+from based_jax.model.loss import IGNORED, at_positions, summed_loss
 from based_jax.model.weights import Blueprint, Weights
 from pallas_kernels.errors import UserError
 
@@ -78,7 +78,7 @@ class Trainer:
                 part.tokens, segment_ids=part.segment_ids, remat=settings.remat, dropout_key=key
             )
             features = at_positions(features, part.positions)
-            return token_losses(model, features, part.labels).sum() / labels
+            return summed_loss(model, features, part.labels) / labels
 
         if count == 1:
             return share(weights, batch, 0)

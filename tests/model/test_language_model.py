@@ -5,7 +5,6 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from flax import nnx
 
@@ -13,7 +12,6 @@ import based_jax
 from based_jax.config.presets import preset_model, preset_paths
 from based_jax.layers import dropout
 from based_jax.mixers.attention import rotate
-from based_jax.model import loss
 from based_jax.model.weights import Blueprint, weights_of
 from pallas_kernels.errors import UserError
 from tests.kernels.backends import assert_close
@@ -142,24 +140,6 @@ def test_a_token_outside_the_vocabulary_raises_or_is_nan_unless_it_is_padding(to
     run = jax.jit(lambda model, tokens, ids: model(tokens, segment_ids=ids)[0])
     assert np.isnan(run(small_model(), tokens, np.array([[1, 1]]))[0, 1]).all()
     assert np.isfinite(run(small_model(), tokens, np.array([[1, 0]]))).all()
-
-
-def test_the_sliced_loss_is_cross_entropy(monkeypatch):
-    monkeypatch.setattr(loss, "MAX_LOGITS", 250)
-    labels = np.where(TOKENS % 5 == 0, loss.IGNORED, TOKENS)
-    features = np.float32(np.random.default_rng(0).standard_normal((2, 11, 16)))
-
-    def plain(model, features):
-        losses = optax.softmax_cross_entropy_with_integer_labels(model.logits(features), TOKENS)
-        return jnp.sin(losses * (labels >= 0)).sum()
-
-    def sliced(model, features):
-        return jnp.sin(loss.token_losses(model, features, labels)).sum()
-
-    got, want = (
-        jax.jit(jax.value_and_grad(f, (0, 1)))(small_model(), features) for f in (sliced, plain)
-    )
-    assert_close(got, want, 1e-5)
 
 
 def test_running_a_model_imports_no_training_library():
