@@ -64,6 +64,12 @@ def absent_devices(target: str) -> list[Any]:
     )
 
 
+def torus_of(target: str) -> tuple[int, ...]:
+    """The sides of a TPU topology, and none for GPUs."""
+    kind, _, size = target.partition(":")
+    return () if kind in GPUS else tuple(map(int, size.split("x")))
+
+
 def compile_for(target: str, function: Callable[..., Any], *args: Any) -> jax.stages.Compiled:
     """Compiles `function` for one device of `target`; `args` need only shapes and types."""
     mesh = Mesh(absent_devices(target)[:1], ("device",))

@@ -14,7 +14,7 @@ def define_flags(values: flags.FlagValues) -> None:
     )
     text = "L, for the hierarchy theorem; one more than the full layers if unset."
     flags.DEFINE_integer("composition_steps", None, text, 2, flag_values=values)
-    text = "Compiles the training step for absent devices, such as v5e:16x16 or h100:8."
+    text = "Compiles the training step for absent devices, such as h100:8, and estimates its time."
     flags.DEFINE_string("target", None, text, values)
 
 

@@ -1,6 +1,10 @@
 """The arithmetic that a model needs, for rates and floors."""
 
+from based_jax.mixers.attention import Attention, WindowAttention
+from based_jax.mixers.taylor import TaylorAttention
 from based_jax.model.weights import Blueprint
+
+_FUSED = Attention, WindowAttention, TaylorAttention
 
 
 def forward_flops(blueprint: Blueprint, length: int, *, head: float = 1) -> float:
@@ -16,3 +20,9 @@ def forward_flops(blueprint: Blueprint, length: int, *, head: float = 1) -> floa
 def training_flops(blueprint: Blueprint, length: int, *, head: float = 1) -> float:
     """Per token. The backward pass counts twice the forward; rematerialisation does not count."""
     return 3 * forward_flops(blueprint, length, head=head)
+
+
+def kernel_flops(blueprint: Blueprint, length: int) -> float:
+    """Per token: the part of `forward_flops` that fused kernels can take."""
+    mixers = (block.mixer for block in blueprint.model.blocks)
+    return sum(m.mixing_flops(length) for m in mixers if type(m) in _FUSED)

@@ -33,6 +33,18 @@ def test_the_step_compiles_with_fused_kernels_and_fits(target, settings, kernel)
     assert report["fits"] is True
     assert report["memory_bytes_per_chip"] > 12 * report["parameters"] / report["chips"]
     assert "all-gather" in {row["kind"] for row in report["collectives"]}
+    assert 0 < report["estimated_mfu"] < 1
+    if kernel == "hopper":
+        costs = {row["cost"] for row in report["estimated_costs"]}
+        assert {"products", "loss: products", "fused kernels"} <= costs
+
+
+def test_a_bad_mesh_is_warned_of():
+    tiny = ["model.depth=1", "model.width=1680", "data.length=128", "train.batch_size=32"]
+    report = describe(*SHALLOW, *tiny, "mesh.fsdp=32", "--target=h100:32")
+    warnings = [row["warning"] for row in report["warnings"]]
+    assert sum("fsdp=32 does not split a dimension of 1680" in w for w in warnings) == 1
+    assert any("waits for collectives" in w for w in warnings)
 
 
 def test_an_overflow_is_reported():

@@ -1,0 +1,1 @@
+"""How long a compiled program should take, from its text and a data sheet."""
