@@ -24,7 +24,9 @@ from pallas_kernels.dispatch import record_choices
 from pallas_kernels.targets import absent_devices, torus_of
 
 _COLLECTIVE = re.compile(rf" ({'|'.join(COLLECTIVES)})(?:-start)?\(")
-_TPU_TILE_ROWS = _GPUS_IN_A_HOST = 8
+_TPU_TILE_ROWS = 8
+_GPUS_IN_A_HOST = 8
+_GPU_MEMORY_TAKEN = 0.75
 
 
 def lower_step(trainer: Trainer) -> jax.stages.Lowered:
@@ -66,6 +68,8 @@ def rehearse(config: Config, target: str) -> dict[str, Any]:
     else:
         text = compiled.as_text() or ""
         report |= _memory(compiled.memory_analysis(), sheet)
+        if sheet and not torus_of(target):
+            problems += gpu_memory_warnings(report["memory_bytes_per_chip"] / sheet.memory_bytes)
         counts = sorted(collections.Counter(_COLLECTIVE.findall(text)).items())
         report["collectives"] = [{"kind": kind, "count": count} for kind, count in counts]
         if sheet and sheet.link_gigabytes:
@@ -93,6 +97,16 @@ def target_warnings(config: Config, target: str) -> list[str]:
     if not torus_of(target) and int(target.partition(":")[2] or 1) > _GPUS_IN_A_HOST:
         return ["the estimate joins all GPUs by NVLink; the network between hosts is slower"]
     return []
+
+
+def gpu_memory_warnings(share: float) -> list[str]:
+    """For a step that needs this share of a GPU's memory."""
+    if not _GPU_MEMORY_TAKEN < share <= 1:
+        return []
+    return [
+        f"the step needs {share:.0%} of a GPU's memory, and JAX takes {_GPU_MEMORY_TAKEN:.0%} by "
+        "default; raise XLA_PYTHON_CLIENT_MEM_FRACTION or train.microbatches"
+    ]
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from based_jax.model.loss import summed_loss
 from based_jax.training.estimate import timeline, work
 from based_jax.training.estimate.hlo import Program
 from based_jax.training.estimate.summary import estimate_step
-from based_jax.training.rehearsal import target_warnings
+from based_jax.training.rehearsal import gpu_memory_warnings, target_warnings
 from tests.model.test_loss import scoring_problem
 
 # In a second it does 1e9 FLOPs, moves 1e6 bytes of memory, sends 1e6 and runs 1e3 cycles.
@@ -188,6 +188,10 @@ def test_a_stack_names_its_callers_files():
 def test_warnings_that_need_no_compiler(fsdp, target, told):
     found = "".join(target_warnings(load_config("based_1b", [f"mesh.fsdp={fsdp}"]), target))
     assert told in found and bool(found) == bool(told)
+
+
+def test_a_step_that_fits_a_gpu_but_not_jaxs_share_of_it_is_warned_of():
+    assert [len(gpu_memory_warnings(share)) for share in (0.7, 0.8, 1.1)] == [0, 1, 0]
 
 
 def test_a_chip_does_not_get_the_sheet_of_one_whose_name_begins_its_own():
