@@ -31,6 +31,7 @@ class TaylorConfig:
         decay_exponent: head h's numerator decays by 1 - 2^(decay_exponent - h) a token.
         implementation: the kernel's back end.
         interpret: runs a named fused kernel on the CPU.
+        precise: keeps the kernel's products near float32 in a 16-bit model, at a cost in speed.
     """
 
     heads: int = 16
@@ -39,6 +40,7 @@ class TaylorConfig:
     decay_exponent: float = -3.0
     implementation: Literal["auto", "reference", "xla", "tpu", "hopper", "triton"] = "auto"
     interpret: bool = False
+    precise: bool = False
 
     def __post_init__(self) -> None:
         checks.at_least(1, self, "heads", "feature_dim")
@@ -95,9 +97,13 @@ class TaylorAttention(Mixer, kind="taylor", config=TaylorConfig):
         return self.out(merge_heads(y)), state
 
     def _attend(self, *qkv: jax.Array, **arguments: Any) -> tuple[jax.Array, Any]:
-        implementation, interpret = self.config.implementation, self.config.interpret
+        config = self.config
         return taylor_attention(
-            *qkv, implementation=implementation, interpret=interpret, **arguments
+            *qkv,
+            implementation=config.implementation,
+            interpret=config.interpret,
+            precise=config.precise,
+            **arguments,
         )
 
     def _state_before(self, axis: str, *qkv: jax.Array, **arguments: Any) -> TaylorState:

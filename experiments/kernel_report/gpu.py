@@ -1,5 +1,6 @@
 """What NVIDIA's compiler makes of the Mosaic GPU kernels, for an H100 that is not present."""
 
+import functools
 import multiprocessing
 import os
 import re
@@ -57,6 +58,7 @@ def taylor_kernels(
     documents: bool = False,
     decay: bool = False,
     gradient: bool = True,
+    precise: bool = False,
     length: int = 16_384,
 ) -> list[Kernel]:
     """The kernels of Taylor attention, at batch 16 with 16 heads."""
@@ -65,7 +67,7 @@ def taylor_kernels(
     moments = jax.eval_shape(lambda: zero_moments(batch, heads, dim, value_dim)) if state else None
     ids = jax.ShapeDtypeStruct((batch, length), jnp.int32) if documents else None
     log_decay = jax.ShapeDtypeStruct((heads,), jnp.float32) if decay else None
-    function = both_passes if gradient else hopper.attend
+    function = functools.partial(both_passes if gradient else hopper.attend, precise=precise)
     return compiled_kernels(function, q, q, v, moments, ids, log_decay)
 
 
@@ -77,23 +79,32 @@ def decode_kernels(value_dim: int) -> list[Kernel]:
 
 
 def rows() -> list[dict]:
-    """A row for each Taylor kernel, plain and with state, documents and decay."""
+    """A row for each Taylor kernel, plain and with state, documents and decay; precise or not."""
     whole = [
-        {"value_dim": value_dim, "options": "all" if full else "none", **kernel._asdict()}
+        {
+            "value_dim": value_dim,
+            "options": "all" if full else "none",
+            "precise": precise,
+            **kernel._asdict(),
+        }
+        for precise in (False, True)
         for value_dim in (64, 112)
         for full in (False, True)
-        for kernel in taylor_kernels(value_dim, state=full, documents=full, decay=full)
+        for kernel in taylor_kernels(
+            value_dim, state=full, documents=full, decay=full, precise=precise
+        )
     ]
     return whole + [
-        {"value_dim": value_dim, "options": "all", **kernel._asdict()}
+        {"value_dim": value_dim, "options": "all", "precise": False, **kernel._asdict()}
         for value_dim in (64, 112)
         for kernel in decode_kernels(value_dim)
     ]
 
 
-def both_passes(*inputs: Any) -> Any:
+def both_passes(*inputs: Any, precise: bool = False) -> Any:
     """`hopper.attend` and its gradients."""
-    results, pull_back = jax.vjp(lambda *x: hopper.attend(*x, *inputs[4:]), *inputs[:4])
+    attend = functools.partial(hopper.attend, precise=precise)
+    results, pull_back = jax.vjp(lambda *x: attend(*x, *inputs[4:]), *inputs[:4])
     return results, pull_back(results)
 
 

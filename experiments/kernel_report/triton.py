@@ -47,23 +47,40 @@ class Kernel(NamedTuple):
 def rows() -> list[dict]:
     """A row for each kernel in bfloat16, plain and with all its options."""
     return [
-        {"target": target, "value_dim": width, "options": "all" if full else "none", **k._asdict()}
+        {
+            "target": target,
+            "value_dim": width,
+            "options": "all" if full else "none",
+            "precise": precise,
+            **k._asdict(),
+        }
         for target in TARGETS
+        for precise in (False, True)
         for width in (64, 112)
         for full in (False, True)
         for k in compiled_kernels(
             target,
-            *taylor_programs(width, state=full, documents=full, decay=full),
-            *window_programs(width, 64 if full else None, state=full, documents=full),
+            *taylor_programs(width, state=full, documents=full, decay=full, precise=precise),
+            *(
+                []
+                if precise
+                else window_programs(width, 64 if full else None, state=full, documents=full)
+            ),
         )
     ]
 
 
 def taylor_programs(
-    value_dim: int, *, state: bool, documents: bool, decay: bool, dtype: str = "bfloat16"
+    value_dim: int,
+    *,
+    state: bool,
+    documents: bool,
+    decay: bool,
+    dtype: str = "bfloat16",
+    precise: bool = False,
 ) -> list[Program]:
     """Taylor attention with its gradients and, given a state, one step of decoding."""
-    attend = TAYLOR.load("triton").attend
+    attend = functools.partial(TAYLOR.load("triton").attend, precise=precise)
     empty = jax.eval_shape(lambda: init_taylor_state(BATCH, HEADS, 16, value_dim))
     log_decay = jax.ShapeDtypeStruct((HEADS,), jnp.float32) if decay else None
 

@@ -43,6 +43,7 @@ def taylor_attention(
     numerator_log_decay: jax.Array | None = None,
     implementation: str = "auto",
     interpret: bool = False,
+    precise: bool = False,
 ) -> tuple[jax.Array, TaylorState | None]:
     """Causal attention with exp(s) replaced by 1 + s + s²/2, in linear time.
 
@@ -58,30 +59,38 @@ def taylor_attention(
         numerator_log_decay: [heads], ln γ, at most 0. A constant.
         implementation: `auto`, `reference`, `xla`, `tpu`, `hopper` or `triton`.
         interpret: runs a named fused kernel on the CPU.
+        precise: keeps the features, the state and their products near float32 when the inputs
+            have 16 bits. Slower, and needed where large keys share a mean.
 
     Returns:
         The output, shaped like `v` and zero at padding, and the new state.
     """
     _check(q, k, v, state, segment_ids)
-    choice = choose_taylor(q, v, implementation=implementation, interpret=interpret)
-    attend = TAYLOR.run_with(choice).attend
+    options = {"interpret": interpret, "precise": precise}
+    choice = choose_taylor(q, v, implementation=implementation, **options)
+    attend = functools.partial(TAYLOR.run_with(choice).attend, **options)
     moments, segment = state or (None, None)
     log_decay = _checked_decay(numerator_log_decay, heads=q.shape[2])
     if segment_ids is None:
-        out, moments = attend(q, k, v, moments, None, log_decay, interpret=interpret)
+        out, moments = attend(q, k, v, moments, None, log_decay)
     else:
         rows = segments.arrange(segment_ids, segment)
         q, k, v = map(rows.compact, (q, k, v))
-        out, moments = attend(q, k, v, moments, rows.documents, log_decay, interpret=interpret)
+        out, moments = attend(q, k, v, moments, rows.documents, log_decay)
         out, segment = rows.restore(out), rows.last_segment
     return out, state and state._replace(moments=moments, segment=segment)  # type: ignore[arg-type]
 
 
 def choose_taylor(
-    q: jax.Array, v: jax.Array, *, implementation: str = "auto", interpret: bool = False
+    q: jax.Array,
+    v: jax.Array,
+    *,
+    implementation: str = "auto",
+    interpret: bool = False,
+    precise: bool = False,
 ) -> Choice:
     """The back end that `taylor_attention` would use, and why. Needs only shapes and types."""
-    case = (q.shape[-1], v.shape[-1], q.dtype.name)
+    case = (q.shape[-1], v.shape[-1], q.dtype.name, precise)
     return TAYLOR.choose(implementation, interpret, (q, v), case)
 
 

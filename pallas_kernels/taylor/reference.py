@@ -24,6 +24,7 @@ def attend(
     documents: jax.Array | None,
     log_decay: jax.Array | None,
     *,
+    precise: bool = False,
     interpret: bool = False,
 ) -> tuple[jax.Array, Moments | None]:
     """The function that every Taylor back end computes.
@@ -34,6 +35,7 @@ def attend(
         moments: the sums over earlier calls, or None to keep no state.
         documents: `Rows.documents`, or None for one unpadded document.
         log_decay: [heads], float32 and at most 0, or None. A constant.
+        precise: whether products of 16-bit inputs must be near float32, as they always are here.
 
     Returns:
         The output, in `v`'s type and finite at padding, and the new moments.

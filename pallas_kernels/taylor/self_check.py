@@ -1,35 +1,88 @@
-"""The small problem that a back end must solve before `auto` trusts it."""
+"""The small problem that a Taylor back end must solve before `auto` trusts it."""
 
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_kernels import comparison
-from pallas_kernels.taylor.api import init_taylor_state, taylor_attention
+from pallas_kernels.taylor.api import TaylorState, init_taylor_state, taylor_attention
+from pallas_kernels.taylor.features import Moments
+
+BATCH, HEADS, EARLIER_TOKENS = 3, 2, 40
+LOG_DECAY = np.array([-0.1, -0.001], np.float32)
 
 
-def measure_error(
-    name: str, trusted: str, dim: int, value_dim: int, dtype: str, *, interpret: bool = False
-) -> float:
-    """One back end's worst error against another, with state, documents, padding and decay."""
-    batch, length, heads = 2, 300, 2
-    shapes = [jax.ShapeDtypeStruct((batch, length, heads, n), dtype) for n in (dim, dim, value_dim)]
-    ids = comparison.sample_segments(length)
-
-    def run(name: str, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple:
-        attend = functools.partial(taylor_attention, implementation=name, interpret=interpret)
-        plain, _ = attend(q, k, v)
-        state: Any = init_taylor_state(batch, heads, dim, value_dim)
-        decay = jnp.array([-0.1, -0.001])
-        first, state = attend(q, k, v, state=state, segment_ids=ids, numerator_log_decay=decay)
-        token, state = attend(q[:, :1], k[:, :1], v[:, :1], state=state, numerator_log_decay=decay)
-        return plain, first, token, state.moments
-
-    candidate, oracle = (functools.partial(run, n) for n in (name, trusted))
-    return comparison.worst_error(candidate, oracle, *comparison.random_like(shapes))
+def find_failure(name: str, dim: int, value_dim: int, dtype: str, precise: bool) -> str | None:
+    """What the back end gets wrong, if anything."""
+    errors = measure_errors(name, "xla", dim, value_dim, dtype, precise)
+    return comparison.describe_failure(errors, dtype)
 
 
-def find_failure(name: str, dim: int, value_dim: int, dtype: str) -> str | None:
-    return comparison.describe_failure(measure_error(name, "xla", dim, value_dim, dtype), dtype)
+def measure_errors(
+    name: str,
+    trusted: str,
+    dim: int,
+    value_dim: int,
+    dtype: str,
+    precise: bool,
+    *,
+    interpret: bool = False,
+    length: int = comparison.LENGTH,
+) -> comparison.Errors:
+    """One back end's errors against another: in a plain call, after a state, and in decoding."""
+    tokens = _tokens(EARLIER_TOKENS + length, dim, value_dim, dtype, correlated=precise)
+
+    def cut(start: int, count: int) -> dict[str, Any]:
+        return {key: x[:, start : start + count] for key, x in tokens.items()}
+
+    remember = jax.jit(functools.partial(taylor_attention, implementation="xla", precise=True))
+    _, state = remember(
+        **cut(0, EARLIER_TOKENS), state=init_taylor_state(BATCH, HEADS, dim, value_dim)
+    )
+    sums, whole = _by_feature(state.moments), cut(EARLIER_TOKENS, length)
+    calls = {
+        "a plain call": (whole, None),
+        "a call with state": (whole | sums, comparison.sample_segments(length)),
+        "decoding": (cut(EARLIER_TOKENS, 1) | sums, comparison.STEP_SEGMENTS),
+    }
+    errors: comparison.Errors = {}
+    for call, (inputs, ids) in calls.items():
+        attend = functools.partial(_attend, segment_ids=ids)
+        candidate = functools.partial(
+            attend, implementation=name, interpret=interpret, precise=precise
+        )
+        oracle = functools.partial(attend, implementation=trusted)
+        # Every back end leaves the gradients of decoding to XLA.
+        found = comparison.compare(candidate, oracle, inputs, gradients=call != "decoding")
+        errors |= {f"{part}, in {call}": error for part, error in found.items()}
+    return errors
+
+
+def _tokens(length: int, dim: int, value_dim: int, dtype: str, correlated: bool) -> dict[str, Any]:
+    """If `correlated`, the last head's features cancel, which only a precise kernel survives."""
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((BATCH, length, HEADS, n)) for n in (dim, dim, value_dim))
+    if correlated and dim > 1:
+        mean = rng.standard_normal(dim)
+        q[:, :, -1] = 3 * (q[:, :, -1] - (q[:, :, -1] @ mean)[..., None] * mean / (mean @ mean))
+        k[:, :, -1] = 3 * mean + k[:, :, -1] / 3
+    return {"q": q.astype(dtype), "k": k.astype(dtype), "v": v.astype(dtype)}
+
+
+def _attend(inputs: dict[str, Any], segment_ids: Any, **options: Any) -> dict[str, Any]:
+    q, k, v = inputs["q"], inputs["k"], inputs["v"]
+    if segment_ids is None:
+        return {"out": taylor_attention(q, k, v, **options)[0]}
+    moments = Moments(*(inputs[key].swapaxes(1, 2) for key in Moments._fields))
+    constants: Any = {"numerator_log_decay": LOG_DECAY, "segment_ids": segment_ids}
+    state: Any = TaylorState(moments, jnp.ones(BATCH, jnp.int32))
+    out, state = taylor_attention(q, k, v, state=state, **constants, **options)
+    return {"out": out} | {f"the new {key}": x for key, x in _by_feature(state.moments).items()}
+
+
+def _by_feature(moments: Moments) -> dict[str, jax.Array]:
+    """With features in the place of time, so that each block of them is judged apart."""
+    return {key: x.swapaxes(1, 2) for key, x in moments._asdict().items()}

@@ -1,15 +1,27 @@
-"""The small problem that a back end must solve before `auto` trusts it."""
+"""The small problem that a window back end must solve before `auto` trusts it."""
 
 import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from pallas_kernels import comparison
-from pallas_kernels.window.api import init_window_state, window_attention
+from pallas_kernels.window.api import WindowState, window_attention
+from pallas_kernels.window.ring import Ring
+
+BATCH, HEADS, KV_HEADS, WINDOW = 3, 2, 1, 64
+# The tokens that each row's state has seen. The first ring has wrapped, and the second is not full.
+SEEN = (100, 40, 70)
 
 
-def measure_error(
+def find_failure(name: str, dim: int, value_dim: int, dtype: str, plain: bool) -> str | None:
+    """What the back end gets wrong, if anything."""
+    errors = measure_errors(name, "xla", dim, value_dim, dtype, plain)
+    return comparison.describe_failure(errors, dtype)
+
+
+def measure_errors(
     name: str,
     trusted: str,
     dim: int,
@@ -18,30 +30,49 @@ def measure_error(
     plain: bool,
     *,
     interpret: bool = False,
-) -> float:
-    """One back end's worst error against another; unless `plain`, with state and documents."""
-    batch, length, window = 2, 300, 64
-    shapes = [
-        jax.ShapeDtypeStruct((batch, length, *tail), dtype)
-        for tail in ((2, dim), (1, dim), (1, value_dim))
-    ]
+    length: int = comparison.LENGTH,
+) -> comparison.Errors:
+    """One back end's errors against another; unless `plain`, with state, documents and decoding."""
 
-    def run(name: str, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple:
-        attend = functools.partial(window_attention, implementation=name, interpret=interpret)
-        if plain:
-            return attend(q, k, v, window=None), attend(q, k, v, window=window)
-        state: Any = init_window_state(
-            batch, 1, dim, window=window, value_dim=value_dim, dtype=dtype
+    def tokens(length: int) -> dict[str, tuple]:
+        tails = {"q": (HEADS, dim), "k": (KV_HEADS, dim), "v": (KV_HEADS, value_dim)}
+        return {key: (BATCH, length, *tail) for key, tail in tails.items()}
+
+    ring = {"held keys": tokens(WINDOW)["k"], "held values": tokens(WINDOW)["v"]}
+    calls: dict[str, tuple]
+    if plain:
+        calls = {
+            "full attention": (tokens(length), None, None),
+            "a window": (tokens(length), WINDOW, None),
+        }
+    else:
+        calls = {
+            "a call with state": (
+                tokens(length) | ring,
+                WINDOW,
+                comparison.sample_segments(length),
+            ),
+            "decoding": (tokens(1) | ring, WINDOW, comparison.STEP_SEGMENTS),
+        }
+    errors: comparison.Errors = {}
+    for call, (shapes, window, ids) in calls.items():
+        inputs = comparison.random_like(
+            {key: jax.ShapeDtypeStruct(x, dtype) for key, x in shapes.items()}
         )
-        ids = comparison.sample_segments(length)
-        first, state = attend(q, k, v, window=window, state=state, segment_ids=ids)
-        token, _ = attend(q[:, :1], k[:, :1], v[:, :1], window=window, state=state)
-        return first, token
+        attend = functools.partial(_attend, window=window, segment_ids=ids)
+        candidate = functools.partial(attend, implementation=name, interpret=interpret)
+        oracle = functools.partial(attend, implementation=trusted)
+        # Every back end leaves the gradients of decoding to XLA.
+        found = comparison.compare(candidate, oracle, inputs, gradients=call != "decoding")
+        errors |= {f"{part}, in {call}": error for part, error in found.items()}
+    return errors
 
-    candidate, oracle = (functools.partial(run, n) for n in (name, trusted))
-    return comparison.worst_error(candidate, oracle, *comparison.random_like(shapes))
 
-
-def find_failure(name: str, dim: int, value_dim: int, dtype: str, plain: bool) -> str | None:
-    error = measure_error(name, "xla", dim, value_dim, dtype, plain)
-    return comparison.describe_failure(error, dtype)
+def _attend(inputs: dict[str, Any], segment_ids: Any, **options: Any) -> dict[str, Any]:
+    state = None
+    if segment_ids is not None:
+        keys, values = (inputs[key].swapaxes(1, 2) for key in ("held keys", "held values"))
+        state = WindowState(Ring(keys, values, jnp.array(SEEN)), jnp.ones(BATCH, jnp.int32))
+    qkv = inputs["q"], inputs["k"], inputs["v"]
+    # No back end writes the new state, so there is none to judge.
+    return {"out": window_attention(*qkv, state=state, segment_ids=segment_ids, **options)[0]}

@@ -4,7 +4,9 @@ import jax
 import numpy as np
 import pytest
 
+from pallas_kernels.comparison import random_like
 from pallas_kernels.dispatch import OLDEST_JAX_FOR_FUSED, target_chip
+from pallas_kernels.precision import relative_error
 
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 2e-2}
 # The Mosaic GPU interpreter takes wgmma operands from registers only from JAX 0.12.
@@ -96,3 +98,17 @@ def in_float64(function, arrays, cotangent):
         result = jax.jit(lambda *args: with_gradients(function, *args))(arrays, cotangent)
         assert result[0].dtype == np.float64
         return jax.tree.map(np.asarray, result)
+
+
+def worst_error(candidate, trusted, *args):
+    """The largest error of any output or gradient, relative to the largest value of each."""
+    cotangents = random_like(jax.eval_shape(trusted, *args), seed=1)
+
+    def run(function):
+        def both_passes(args, cotangents):
+            out, pullback = jax.vjp(function, *args)
+            return out, pullback(cotangents)
+
+        return jax.tree.leaves(jax.jit(both_passes)(args, cotangents))
+
+    return np.max(list(map(relative_error, run(candidate), run(trusted))))

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import pytest
 
 from pallas_kernels import choose_taylor, dispatch, taylor_attention
-from pallas_kernels.comparison import describe_failure, worst_error
 from pallas_kernels.taylor import api, self_check
 
 pytestmark = pytest.mark.skipif(
@@ -76,10 +75,8 @@ def test_the_check_runs_once_and_outside_the_trace(tpu_present, monkeypatch):
     assert (checked, choices) == ([2.0], ["tpu", "tpu"])
 
 
-@pytest.mark.parametrize(
-    "wrong", [lambda x: x * jnp.nan, lambda x: x * 1.01, jax.lax.stop_gradient], ids=range(3)
-)
-def test_the_comparison_catches_wrong_outputs_and_gradients(wrong):
-    assert describe_failure(
-        worst_error(lambda x: (x, wrong(x)), lambda x: (x, x), jnp.ones(3)), "float32"
-    )
+def test_the_precise_kernel_has_a_verdict_of_its_own(tpu_present, monkeypatch):
+    monkeypatch.setattr(self_check, "find_failure", lambda *case: "wrong" if case[-1] else None)
+    assert choose_taylor(Q, V).implementation == "tpu"
+    with pytest.warns(UserWarning, match="failed its self-check"):
+        assert choose_taylor(Q, V, precise=True).implementation == "xla"

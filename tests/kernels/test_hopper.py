@@ -98,11 +98,11 @@ def test_the_backward_pass_saves_one_float_per_token():
 
 @pytest.mark.compilers
 @pytest.mark.parametrize("gradient", [False, True])
-@pytest.mark.parametrize("extras", [False, True])
+@pytest.mark.parametrize("extras, precise", [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("value_dim", [64, 112])
-def test_kernels_use_wgmma_and_fit_twice_without_spills(value_dim, extras, gradient):
+def test_kernels_use_wgmma_and_fit_twice_without_spills(value_dim, extras, precise, gradient):
     kernels = gpu.taylor_kernels(
-        value_dim, state=extras, documents=extras, decay=extras, gradient=gradient
+        value_dim, state=extras, documents=extras, decay=extras, gradient=gradient, precise=precise
     )
     assert [kernel.name for kernel in kernels] == (KERNELS if gradient else KERNELS[:1])
     for kernel in kernels:

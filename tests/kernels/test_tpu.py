@@ -19,12 +19,12 @@ if jax.__version_info__ < OLDEST_JAX_FOR_FUSED:
 
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.comparison import random_like, worst_error
+from pallas_kernels.comparison import random_like
 from pallas_kernels.targets import compile_for
 from pallas_kernels.taylor import reference, tpu
 from pallas_kernels.taylor.features import zero_moments
 from pallas_kernels.taylor.tpu import scan
-from tests.kernels.backends import TOLERANCE, assert_close
+from tests.kernels.backends import TOLERANCE, assert_close, worst_error
 
 interpreted = functools.partial(tpu.attend, interpret=True)
 
@@ -98,9 +98,28 @@ def test_unsupported_says_why(dim, value_dim, dtype, reason):
     assert reason in tpu.unsupported(q, v)
 
 
-def compile_both_passes(target, length, value_dim, dtype, extras):
+@pytest.mark.parametrize("precise", [False, True])
+def test_every_kernel_lowers_to_mosaic(precise):
+    attend = functools.partial(tpu.attend, precise=precise)
+
     def run(q, k, v, moments, documents, log_decay):
-        out, pullback = jax.vjp(lambda *x: tpu.attend(*x, documents, log_decay), q, k, v, moments)
+        out, pullback = jax.vjp(lambda *x: attend(*x, documents, log_decay), q, k, v, moments)
+        return out, pullback(out), attend(q[:, :1], k[:, :1], v[:, :1], out[1], None, log_decay)
+
+    context = zero_moments(2, 3, 16, 64), np.zeros((2, 256), np.int32), np.zeros(3, np.float32)
+    chip = jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu")
+    with jax.sharding.use_abstract_mesh(
+        jax.sharding.AbstractMesh((1,), ("x",), abstract_device=chip)
+    ):
+        traced = jax.jit(run).trace(*shapes(2, 256, 3, 64, "bfloat16"), *context)
+        assert traced.lower(lowering_platforms=("tpu",)).as_text().count("@tpu_custom_call") == 4
+
+
+def compile_both_passes(target, length, value_dim, dtype, extras):
+    attend = functools.partial(tpu.attend, precise="precise" in extras)
+
+    def run(q, k, v, moments, documents, log_decay):
+        out, pullback = jax.vjp(lambda *x: attend(*x, documents, log_decay), q, k, v, moments)
         return out, pullback(out)
 
     compiled = compile_for(
@@ -117,7 +136,7 @@ def compile_both_passes(target, length, value_dim, dtype, extras):
 @pytest.mark.compilers
 @pytest.mark.parametrize("target", ["v5e:2x2", "v5p:2x2x1", "v6e:2x2"])
 @pytest.mark.parametrize("value_dim", [64, 112])
-@pytest.mark.parametrize("extras", ["", "state documents decay"])
+@pytest.mark.parametrize("extras", ["", "state documents decay", "precise state documents decay"])
 def test_compiles(target, value_dim, extras):
     compile_both_passes(target, 256, value_dim, "bfloat16", extras)
 

@@ -158,6 +158,13 @@ def test_bfloat16_kernels_fit_the_chip(target, width, full):
 
 
 @pytest.mark.compilers
+@pytest.mark.parametrize("target, width", [("a100", 64), ("h100", 112)])
+def test_precise_kernels_do_not_spill(target, width):
+    programs = report.taylor_programs(width, state=True, documents=True, decay=True, precise=True)
+    assert [kernel.spill_bytes for kernel in report.compiled_kernels(target, *programs)] == [0] * 9
+
+
+@pytest.mark.compilers
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_other_types_compile_and_float32_avoids_tensor_cores(dtype):
     kernels = report.compiled_kernels(

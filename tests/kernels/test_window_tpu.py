@@ -15,13 +15,12 @@ if jax.__version_info__ < OLDEST_JAX_FOR_FUSED:
     pytest.skip("fused kernels need a newer JAX", allow_module_level=True)
 
 from pallas_kernels import init_window_state, window_attention
-from pallas_kernels.comparison import worst_error
 from pallas_kernels.targets import compile_for
 from pallas_kernels.window import reference, tpu
 from pallas_kernels.window.ring import Ring
 from pallas_kernels.window.tpu import single
 from pallas_kernels.window.tpu.band import Band
-from tests.kernels.backends import TOLERANCE, assert_close, normal
+from tests.kernels.backends import TOLERANCE, assert_close, normal, worst_error
 
 TARGETS = ["v5e:2x2", "v5p:2x2x1", "v6e:2x2"]
 

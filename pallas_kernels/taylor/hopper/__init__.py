@@ -11,6 +11,9 @@ inputs and the output, it needs only each token's denominator.
 The sums of 64 value columns fill about 100 of a thread's 255 registers. Wider values are cut
 into strips, each an independent head with the same queries and keys.
 
+`wgmma` has no true float32. So the `precise` kernels split each operand that they have computed
+into a high and a low bfloat16 half, and take strips half as wide to find the registers.
+
     forward.py, backward.py   the mathematics of one chunk
     decode.py                 one token, in a kernel of its own
     sums.py                   the features, and the sums over earlier chunks
@@ -59,6 +62,7 @@ def attend(
     documents: jax.Array | None,
     log_decay: jax.Array | None,
     *,
+    precise: bool = False,
     interpret: bool = False,
 ) -> tuple[jax.Array, Moments | None]:
     """Computes `reference.attend`."""
@@ -66,26 +70,29 @@ def attend(
         documents = jnp.zeros((1, 1), jnp.int32) if documents is None else documents
         kernel = functools.partial(decode, interpret=interpret)
         return with_gradient_of(xla.decode, kernel)(q, k, v, moments, documents, log_decay)
-    return _attend(interpret, q, k, v, moments, documents, log_decay)
+    return _attend(precise, interpret, q, k, v, moments, documents, log_decay)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(interpret: bool, *inputs: Any) -> tuple[jax.Array, Moments | None]:
-    out, moments, _ = forward(*inputs, keep_denominator=False, interpret=interpret)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(precise: bool, interpret: bool, *inputs: Any) -> tuple[jax.Array, Moments | None]:
+    out, moments, _ = forward(*inputs, keep_denominator=False, precise=precise, interpret=interpret)
     return out, moments
 
 
 def _attend_and_save(
-    interpret: bool, *inputs: Any
+    precise: bool, interpret: bool, *inputs: Any
 ) -> tuple[tuple[jax.Array, Moments | None], Residuals]:
-    out, moments, denominator = forward(*inputs, keep_denominator=True, interpret=interpret)
-    return (out, moments), Residuals._make((*inputs, out, denominator))
+    out, moments, denominator = forward(
+        *inputs, keep_denominator=True, precise=precise, interpret=interpret
+    )
+    saved = Residuals._make((*inputs, out, denominator))
+    return (out.astype(saved.v.dtype), moments), saved
 
 
 def _pull_back(
-    interpret: bool, saved: Residuals, cotangents: tuple[jax.Array, Moments | None]
+    precise: bool, interpret: bool, saved: Residuals, cotangents: tuple[jax.Array, Moments | None]
 ) -> tuple[Any, ...]:
-    return *backward(saved, *cotangents, interpret=interpret), None, None
+    return *backward(saved, *cotangents, precise=precise, interpret=interpret), None, None
 
 
 _attend.defvjp(_attend_and_save, _pull_back)

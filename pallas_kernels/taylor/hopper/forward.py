@@ -26,20 +26,24 @@ def forward(
     log_decay: jax.Array | None,
     *,
     keep_denominator: bool,
+    precise: bool,
     interpret: bool,
 ) -> tuple[jax.Array, Moments | None, jax.Array | None]:
     """The output, the new moments and, for the backward pass, 1 / denominator."""
     outputs = {"out": jax.ShapeDtypeStruct(v.shape, v.dtype)}
     if keep_denominator:
-        outputs["reciprocal"] = token_scalars(v)
+        outputs["reciprocal"] = token_scalars(v, precise)
+        if precise:  # The backward pass subtracts the output from the values.
+            outputs["out"] = jax.ShapeDtypeStruct(v.shape, jnp.float32)
     results, sums = walk(
         _attend_chunk,
         {"q": q, "k": k, "v": v},
         outputs,
-        to_sums(moments, strip_count(v)),
+        to_sums(moments, strip_count(v, precise)),
         documents,
         log_decay,
         name="taylor_forward",
+        precise=precise,
         interpret=interpret,
     )
     return results["out"], _to_moments(sums), results.get("reciprocal")
@@ -58,12 +62,13 @@ def _attend_chunk(
     numerator = tiles.scaled(numerator, reads.numerator, ROWS)
 
     (dots,) = tiles.products((q, transposed(k)))
-    # Rounded before both sums, so that the weights that wgmma sees are the ones normalised.
-    # The barrier stops the compiler from converting them one at a time instead of in pairs.
-    weights = lax.optimization_barrier(chunk.masked(taylor(dots), ROWS).astype(v.dtype))
-    weights = weights.astype(jnp.float32)
+    weights = chunk.masked(taylor(dots), ROWS)
+    if not sums.precise:
+        # Rounded before both sums, so that the weights that wgmma sees are the ones normalised.
+        # The barrier stops the compiler from converting them one at a time instead of in pairs.
+        weights = lax.optimization_barrier(weights.astype(v.dtype)).astype(jnp.float32)
     inverse = 1 / (denominator * reads.denominator + weights.sum(axis=1))
-    numerator = tiles.add_product(numerator, chunk.decayed(weights, ROWS), v)
+    numerator = tiles.add_product(numerator, chunk.decayed(weights, ROWS), v, precise=sums.precise)
 
     out[...] = tiles.scaled(numerator, inverse, ROWS).astype(out.dtype)
     if reciprocal is not None:

@@ -55,23 +55,31 @@ class Sums(NamedTuple):
 
     Attributes:
         blocks: the numerator, in float32 registers.
-        numerator: its bfloat16 copy in shared memory, where `wgmma` wants a right operand.
+        numerator: its bfloat16 `halves` in shared memory, where `wgmma` wants a right operand.
         denominator: float32, in shared memory.
         left, right: the `selectors`, in shared memory.
         token_weights: two float32 [CHUNK] of shared memory, as scratch.
     """
 
     blocks: list[jax.Array]
-    numerator: Ref
+    numerator: list[Ref]
     denominator: Ref
     left: Ref
     right: Ref
     token_weights: list[Ref]
 
+    @property
+    def precise(self) -> bool:
+        return len(self.numerator) > 1
+
+    @property
+    def width(self) -> int:
+        return self.numerator[0].shape[1]
+
     def cleared(self) -> Self:
         for rows in BLOCKS:
             self.denominator[rows] = tiles.zero_vector()
-        return self._replace(blocks=[tiles.zeros(self.numerator.shape[1]) for _ in BLOCKS])
+        return self._replace(blocks=[tiles.zeros(self.width) for _ in BLOCKS])
 
     def loaded(self, source: Any) -> Self:
         """Starts from `source`, a numerator and a denominator in device memory."""
@@ -97,17 +105,21 @@ class Sums(NamedTuple):
             monomials = _multiply(_repeated(x, span.size), right, span, COLUMNS)
             totals = tiles.load_vector(self.denominator.at[span], COLUMNS)
             denominator += tiles.scaled(monomials, totals, COLUMNS).sum(axis=1)
-            return tiles.add_product(numerator, monomials, self.numerator.at[span]), denominator
+            halves = (half.at[span] for half in self.numerator)
+            numerator = tiles.add_product(numerator, monomials, *halves, precise=self.precise)
+            return numerator, denominator
 
-        return _fold_spans(add, (tiles.zeros(self.numerator.shape[1]), tiles.zero_vector()))
+        return _fold_spans(add, (tiles.zeros(self.width), tiles.zero_vector()))
 
     def read_gradient(self, x: Ref, y: Ref, weights: Weights) -> jax.Array:
         """The gradient of `read` for cotangents weights.numerator · y and weights.denominator."""
 
         def add(span: Span, dx: jax.Array) -> jax.Array:
-            right, d_monomials = tiles.products(
-                (x, transposed(self.right.at[span])), (y, transposed(self.numerator.at[span]))
+            right, high, *low = tiles.products(
+                (x, transposed(self.right.at[span])),
+                *((y, transposed(half.at[span])) for half in self.numerator),
             )
+            d_monomials = sum(low, high)
             totals = tiles.load_vector(self.denominator.at[span], COLUMNS)
             d_monomials = tiles.scaled(d_monomials, weights.numerator, ROWS) + tiles.scaled(
                 tiles.spread(totals, COLUMNS, span.size), weights.denominator, ROWS
@@ -116,7 +128,7 @@ class Sums(NamedTuple):
             for start in range(0, span.size, DIM):
                 dx += d_left[:, start : start + DIM]
             d_right = d_monomials * _repeated(x, span.size)
-            return tiles.add_product(dx, d_right, self.right.at[span])
+            return tiles.add_product(dx, d_right, self.right.at[span], precise=self.precise)
 
         return _fold_spans(add, tiles.zeros(DIM))
 
@@ -139,14 +151,16 @@ class Sums(NamedTuple):
             total = tiles.load_vector(self.denominator.at[rows], ROWS) * kept.denominator
             total += tiles.scaled(terms, columns.denominator, COLUMNS).sum(axis=1)
             terms = tiles.scaled(terms, columns.numerator, COLUMNS)
-            blocks.append(tiles.add_product(block * kept.numerator, terms, y))
+            blocks.append(tiles.add_product(block * kept.numerator, terms, y, precise=self.precise))
             self.denominator[rows] = total
         return self._replace(blocks=blocks)
 
     def publish(self) -> None:
         """Refreshes the numerator's copy. `wgmma` sees it only after a `commit_smem`."""
         for rows, block in zip(BLOCKS, self.blocks, strict=True):
-            self.numerator[rows] = block.astype(self.numerator.dtype)
+            halves = tiles.halves(block, self.numerator[0].dtype, self.precise)
+            for ref, half in zip(self.numerator, halves, strict=True):
+                ref[rows] = half
 
 
 def _fold_spans(add: Callable[[Span, T], T], total: T) -> T:

@@ -49,10 +49,28 @@ def products(*pairs: tuple[jax.Array | Ref, Ref]) -> list[jax.Array]:
     return pl.run_scoped(multiply, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
 
 
-def add_product(total: jax.Array, a: jax.Array, b: Ref) -> jax.Array:
-    """total + a @ b, with `a` rounded to the type of `b`."""
-    a = a.astype(b.dtype)
-    return pl.run_state(lambda total: plgpu.wgmma(total, a, b))(plgpu.ACC.init(total))
+def add_product(total: jax.Array, a: jax.Array, *b: Ref, precise: bool = False) -> jax.Array:
+    """total + a @ b, with `a` rounded to the type of `b`, or if `precise` split into `halves`.
+
+    `b` may be in halves too. The product of two low halves is too small to count.
+    """
+    high, *low = halves(a, b[0].dtype, precise)
+    pairs = [(high, half) for half in b] + [(half, b[0]) for half in low]
+
+    def accumulate(total: Ref) -> None:
+        for pair in pairs:
+            plgpu.wgmma(total, *pair)
+
+    return pl.run_state(accumulate)(plgpu.ACC.init(total))
+
+
+def halves(x: jax.Array, dtype: Any, precise: bool) -> list[jax.Array]:
+    """`x` rounded to `dtype` and, if `precise`, what the rounding lost."""
+    if not precise:
+        return [x.astype(dtype)]
+    # Without the barrier a compiler may skip the rounding, and find that nothing was lost.
+    high = lax.optimization_barrier(x.astype(dtype))
+    return [high, (x - high.astype(jnp.float32)).astype(dtype)]
 
 
 def zeros(width: int) -> jax.Array:

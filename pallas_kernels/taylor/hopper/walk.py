@@ -25,20 +25,23 @@ from pallas_kernels.taylor.hopper.launch import make_kernel
 from pallas_kernels.taylor.hopper.sums import FEATURES, PADDED_FEATURES, Sums, selectors
 from pallas_kernels.taylor.hopper.tiles import CHUNK, DIM, ROWS, Ref
 
-STRIP_WIDTH = 64
 STAGES = 2
 """Buffers per array: one in use, one in flight."""
 GRID = ("row", "head", "strip")
 
 
-def strip_count(v: jax.Array) -> int:
-    return pl.cdiv(v.shape[-1], STRIP_WIDTH)
+def widest_strip(precise: bool) -> int:
+    return 32 if precise else 64
 
 
-def token_scalars(v: jax.Array) -> jax.ShapeDtypeStruct:
+def strip_count(v: jax.Array, precise: bool) -> int:
+    return pl.cdiv(v.shape[-1], widest_strip(precise))
+
+
+def token_scalars(v: jax.Array, precise: bool) -> jax.ShapeDtypeStruct:
     """The type of one float per token and strip: [batch, heads, strips, chunks, CHUNK]."""
     batch, length, heads, _ = v.shape
-    shape = (batch, heads, strip_count(v), pl.cdiv(length, CHUNK), CHUNK)
+    shape = (batch, heads, strip_count(v, precise), pl.cdiv(length, CHUNK), CHUNK)
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
@@ -51,6 +54,7 @@ def walk(
     log_decay: jax.Array | None,
     *,
     name: str,
+    precise: bool,
     interpret: bool,
     reverse: bool = False,
     return_sums: bool = True,
@@ -68,7 +72,7 @@ def walk(
     """
     v = inputs["v"]
     batch, length, heads, width = v.shape
-    strips, chunks = strip_count(v), pl.cdiv(length, CHUNK)
+    strips, chunks = strip_count(v, precise), pl.cdiv(length, CHUNK)
     if documents is None and sums is not None and length % CHUNK:
         documents = jnp.zeros((batch, length), jnp.int32)  # Keeps the overhang out of the sums.
 
@@ -81,17 +85,18 @@ def walk(
     if documents is not None:
         sources["places"], lengths = place_tokens(documents)
 
-    buffers = {key: _buffer(key, x) for key, x in (sources | targets).items()}
+    buffers = {
+        key: _buffer(key, x, widest_strip(precise)) for key, x in (sources | targets).items()
+    }
     strip_width = buffers["v"].shape[-1]
     if sums is not None:
         sums = _resize_sums(sums, PADDED_FEATURES, strips * strip_width)
     final_type = jax.eval_shape(lambda: sums) if return_sums else None
+    half = plgpu.SMEM((PADDED_FEATURES, strip_width), v.dtype, transforms=buffers["v"].transforms)
     scratch = {
         "buffers": buffers,
         "arrivals": plgpu.Barrier(num_arrivals=len(sources), num_barriers=STAGES),
-        "numerator": plgpu.SMEM(
-            (PADDED_FEATURES, strip_width), v.dtype, transforms=buffers["v"].transforms
-        ),
+        "numerator": [half, half] if precise else [half],
         "denominator": plgpu.SMEM((PADDED_FEATURES,), jnp.float32),
         "positions": plgpu.SMEM((CHUNK,), jnp.float32),
         "token_weights": [plgpu.SMEM((CHUNK,), jnp.float32)] * 2,
@@ -127,7 +132,7 @@ def _kernel(
     *,
     buffers: dict[str, Ref],
     arrivals: Ref,
-    numerator: Ref,
+    numerator: list[Ref],
     denominator: Ref,
     positions: Ref,
     token_weights: list[Ref],
@@ -152,7 +157,7 @@ def _kernel(
         return array.at[row, head, strip, chunk_at(turn)]
 
     def own_strip(refs: Any) -> Moments:
-        columns = pl.ds(strip * numerator.shape[1], numerator.shape[1])
+        columns = pl.ds(strip * sums.width, sums.width)
         return Moments(
             refs.numerator.at[row, head, :, columns], refs.denominator.at[row, head, strip]
         )
@@ -198,12 +203,12 @@ def _kernel(
     plgpu.wait_smem_to_gmem(0)
 
 
-def _buffer(key: str, array: Any) -> Any:
+def _buffer(key: str, array: Any, strip_width: int) -> Any:
     """Shared memory for `STAGES` chunks of one strip of `array`."""
     if array.ndim != 4:
         return plgpu.SMEM((STAGES, CHUNK), array.dtype)
     whole = array.shape[-1]
-    width = DIM if key in ("q", "k", "dq", "dk") else min(whole, STRIP_WIDTH)
+    width = DIM if key in ("q", "k", "dq", "dk") else min(whole, strip_width)
     # A run must divide the inner size of every product; the last span has only 32 features.
     return tiles.shared((STAGES, CHUNK, width), array.dtype, math.gcd(whole, width, 32))
 

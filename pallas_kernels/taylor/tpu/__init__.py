@@ -22,6 +22,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.gradients import with_gradient_of
+from pallas_kernels.precision import attend_in_float32
 from pallas_kernels.segments import PADDING
 from pallas_kernels.taylor import xla
 from pallas_kernels.taylor.features import Moments
@@ -57,6 +58,7 @@ def attend(
     documents: jax.Array | None,
     log_decay: jax.Array | None,
     *,
+    precise: bool = False,
     interpret: bool = False,
     chunks_per_block: int = CHUNKS_PER_BLOCK,
 ) -> tuple[jax.Array, Moments | None]:
@@ -66,6 +68,10 @@ def attend(
         documents = jnp.zeros((1, 1), jnp.int32) if documents is None else documents
         kernel = functools.partial(decode, interpret=interpret)
         return with_gradient_of(xla.decode, kernel)(q, k, v, moments, documents, log_decay)
+
+    if precise:
+        options = {"interpret": interpret, "chunks_per_block": chunks_per_block}
+        return attend_in_float32(attend, q, k, v, moments, documents, log_decay, **options)
 
     block = block_length(length, chunks_per_block)
     padding = -length % block

@@ -29,6 +29,7 @@ import triton
 
 from pallas_kernels.dispatch import target_chip
 from pallas_kernels.gradients import with_gradient_of
+from pallas_kernels.precision import attend_in_float32
 from pallas_kernels.segments import PADDING
 from pallas_kernels.taylor import xla
 from pallas_kernels.taylor.features import Moments, coefficients
@@ -69,6 +70,7 @@ def attend(
     documents: jax.Array | None,
     log_decay: jax.Array | None,
     *,
+    precise: bool = False,
     interpret: bool = False,
     chunk: int | None = None,
     strip: int = 64,
@@ -76,6 +78,11 @@ def attend(
     stages: int = 2,
 ) -> tuple[jax.Array, Moments | None]:
     """Computes `reference.attend`. `chunk` and `strip` are powers of two from 16."""
+    if precise:
+        # Float32 products bypass the tensor cores, and would spill with the usual tiles.
+        tile: dict[str, Any] = {"chunk": chunk, "strip": 16, "warps": 2 * warps, "stages": stages}
+        arguments = q, k, v, moments, documents, log_decay
+        return attend_in_float32(attend, *arguments, interpret=interpret, **tile)
     batch, length, heads, value_dim = v.shape
     padded_width = max(16, triton.next_power_of_2(value_dim))
     plan = Plan(
