@@ -1,58 +1,73 @@
 """Times the kernels and whole models, beside their peers and a floor from the same run."""
 
+import contextlib
+import functools
 import importlib.metadata
+import itertools
 import json
 import os
 import sys
 from typing import Any
 
-import jax
 from absl import flags
 from etils import epath
 
 from based_jax import storage
 from experiments import program
-from experiments.throughput import plots
+from experiments.throughput import heats, plots
 from experiments.throughput.suites import BENCHMARKS, SCALES
-from experiments.throughput.timing import Machine, Row
+from experiments.throughput.timing import Row
 from pallas_kernels.errors import UserError
+from pallas_kernels.isolation import JobLost, Worker
+
+# A benchmark that fails while it lists its heats would otherwise never end.
+MAX_LOST_IN_A_ROW = 3
 
 
 def define_flags(values: flags.FlagValues) -> None:
     usual = [name for name in BENCHMARKS if name not in ("mixers", "headline", "tiles")]
     text = f"Any of {', '.join(BENCHMARKS)}. `tiles` sweeps the kernels' tile sizes."
     flags.DEFINE_list("benchmarks", usual, text, values)
+    text = "Runs the heats in another process, and skips any that crashes or takes longer."
+    flags.DEFINE_integer("heat_seconds", None, text, lower_bound=1, flag_values=values)
 
 
 def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     if unknown := set(values.benchmarks) - set(BENCHMARKS):
         raise UserError(f"no benchmark {min(unknown)}; use {', '.join(BENCHMARKS)}")
-    # A cached executable would hide the time that compiling takes.
-    jax.config.update("jax_enable_compilation_cache", False)
-    scale = SCALES[values.scale]
-    machine = Machine.probe(scale.probe_size, scale.dtype)
     rows: list[Row] = []
-    for name in values.benchmarks:
-        for heat in BENCHMARKS[name](scale):
-            try:
-                timed = machine.race(list(heat()), scale.rounds)
-            except jax.errors.JaxRuntimeError as error:
-                if "RESOURCE_EXHAUSTED" not in str(error):
-                    raise
-                print(f"WARNING: a heat of {name} does not fit in memory", file=sys.stderr)
-                continue
-            rows += [{"benchmark": name} | row for row in timed]
-            # Kept as they come, so that a run cut short loses nothing.
-            lines = "".join(json.dumps(row) + "\n" for row in rows)
-            storage.write_atomically(workdir / "rows.jsonl", lines)
+    lost: list[str] = []
+    with contextlib.closing(Worker()) as worker:
+
+        def call(function: Any, *args: Any) -> Any:
+            job = functools.partial(function, *args)
+            return worker.run(job, values.heat_seconds) if values.heat_seconds else job()
+
+        device = call(heats.device_kind)
+        for name in dict.fromkeys(values.benchmarks):
+            lost_in_a_row = 0
+            for index in itertools.count():
+                try:
+                    timed, lost_in_a_row = call(heats.race, values.scale, name, index), 0
+                except JobLost as error:
+                    lost.append(f"heat {index} of {name}: {error}")
+                    print(f"WARNING: lost {lost[-1]}", file=sys.stderr)
+                    timed, lost_in_a_row = [], lost_in_a_row + 1
+                if timed is None or lost_in_a_row == MAX_LOST_IN_A_ROW:
+                    break
+                rows += [{"benchmark": name} | row for row in timed]
+                # Kept as they come, so that a run cut short loses nothing.
+                lines = "".join(json.dumps(row) + "\n" for row in rows)
+                storage.write_atomically(workdir / "rows.jsonl", lines)
     installed = {d.name: d.version for d in importlib.metadata.distributions()}
     return {
-        "device": jax.devices()[0].device_kind,
+        "device": device,
         "cpu_cores": os.cpu_count(),
-        "dtype": scale.dtype,
+        "dtype": SCALES[values.scale].dtype,
         **{name: installed[name] for name in ("jax", "torch", "fla-core") if name in installed},
         "rows": rows,
         "plots": plots.draw(rows, workdir),
+        **({"lost": lost, "ok": False} if lost else {}),
     }
 
 
