@@ -24,6 +24,7 @@ from pallas_kernels.taylor.features import Moments, coefficients, factors, featu
 CHUNK = 64
 # With no state to return, one chunk this long costs less than two and their features.
 LONE_CHUNK = 256
+LONG_LOOP = 16
 TILES = [{"chunk": size} for size in (32, 64, 128, 256)]
 
 
@@ -144,6 +145,12 @@ class _Terms:
         return self.keep * memory + added
 
 
+def _loop(step: Any, carry: Any, inputs: Any, reverse: bool = False) -> tuple[Any, Any]:
+    """`lax.scan`. A long one takes two chunks a turn, which keeps a CPU's cores busier."""
+    count = len(jax.tree.leaves(inputs)[0])
+    return lax.scan(step, carry, inputs, reverse=reverse, unroll=2 if count >= LONG_LOOP else 1)
+
+
 @jax.custom_vjp
 def _scan(
     qkv: tuple, memory: jax.Array | None, chunks: _Chunk, log_decay: jax.Array | None
@@ -172,7 +179,7 @@ def _scan_forward(
         return (memory, chunk.write(out, piece)), (pieces, reciprocal)
 
     kept: tuple
-    (final, out), kept = lax.scan(step, (memory, jnp.zeros_like(qkv[2])), chunks)
+    (final, out), kept = _loop(step, (memory, jnp.zeros_like(qkv[2])), chunks)
     return (out, final), (*kept, memory, chunks, log_decay, out)
 
 
@@ -211,11 +218,9 @@ def _scan_backward(saved: tuple, cotangents: tuple) -> tuple:
             d_memory = t.keep * d_memory + read
         return d_memory, tuple(x.astype(out.dtype) for x in (dq, dk, dv[:, :, :-1]))
 
-    prepared: tuple = lax.scan(forward_step, memory, (pieces, chunks, reciprocal))[1]
+    prepared: tuple = _loop(forward_step, memory, (pieces, chunks, reciprocal))[1]
     gradients: tuple
-    d_memory, gradients = lax.scan(
-        reverse_step, d_memory, (pieces, chunks, *prepared), reverse=True
-    )
+    d_memory, gradients = _loop(reverse_step, d_memory, (pieces, chunks, *prepared), reverse=True)
     whole = (jnp.moveaxis(x, (0, 4), (1, 2)).reshape(*out.shape[:3], -1) for x in gradients)
     return tuple(whole), d_memory, None, None
 

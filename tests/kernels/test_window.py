@@ -103,6 +103,15 @@ def test_xla_takes_any_window(window):
     check("xla", "float32", (2, length, 4, 5), window, kv_heads=2, cuts=cuts, segment_ids=ids)
 
 
+@pytest.mark.parametrize(
+    "seed, window, cuts", [(0, None, None), (1, 300, [3, 140]), (2, None, [700])]
+)
+def test_xla_skips_tiles_only_where_no_row_sees_them(seed, window, cuts):
+    ids = random_segments(seed, 2, 1100)
+    ids[:, 100:800] = np.where(ids[:, 100:800], 3, 0)  # Long enough for tiles with no mask.
+    check("xla", "float32", (2, 1100, 2, 3), window, kv_heads=1, cuts=cuts, segment_ids=ids)
+
+
 def test_a_new_document_forgets_the_ring_token_by_token():
     arrays = normal(0, *[(2, 40, 1, 4)] * 3)
     ids = random_segments(3, 2, 40)
