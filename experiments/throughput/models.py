@@ -12,7 +12,7 @@ import numpy as np
 
 from based_jax import LanguageModel, ModelConfig, mixers
 from based_jax.config.presets import preset_model
-from based_jax.model import generation
+from based_jax.model import decoding, generation
 from based_jax.model.flops import forward_flops, training_flops
 from based_jax.model.sampling import Sampler
 from based_jax.model.weights import Blueprint
@@ -81,12 +81,12 @@ class Subject:
 
         def steps(state: Any, model: LanguageModel, logits: jax.Array) -> tuple:
             key, no_stops = jax.random.key(0), np.zeros(0, np.int32)
-            tokens, _, final = inspect.unwrap(generation.decode)(
+            tokens, _, final = decoding.decode(
                 model, state, logits, key, DECODE_STEPS + 1, no_stops, Sampler(), DECODE_STEPS + 1
             )
             return rewound(final, state), tokens
 
-        function = jax.jit(steps, donate_argnums=0)
+        function = jax.jit(steps, donate_argnums=0, compiler_options=decoding.compiler_options())
         compiled, figures = compile_measured(function, state, self.model, logits)
         yield Contender(
             self._row("decode", batch, position) | figures | {"state_bytes": state_bytes},
@@ -113,22 +113,23 @@ class Subject:
         return relative_error(run(self.model), run(oracle))
 
 
-def training(preset: str) -> Iterator[Contender]:
+def training(preset: str, depth: int | None = None) -> Iterator[Contender]:
     """The real training step, optimiser included. Needs the libraries that training does."""
     from based_jax import load_config
     from based_jax.data.batches import Batch
     from based_jax.mesh import make_mesh
     from based_jax.training.step import Trainer
 
-    config = load_config(preset)
+    config = load_config(preset, [f"model.depth={depth}"] if depth else [])
     trainer = Trainer(config, make_mesh(config.mesh, jax.devices()[:1]))
     batch, length = config.train.batch_size, config.data.length
     tokens = jax.random.randint(jax.random.key(0), (batch, length), 0, config.model.vocab_size)
     args = trainer.initial_state(), Batch(tokens, jnp.roll(tokens, -1, axis=1)), 1e-4
     compiled, figures = compile_measured(trainer.step, *args)
     row = {"operation": f"model {preset}", "name": "BASED", "phase": "train"}
+    size = {"layers": len(config.model.layer_names), "batch": batch, "length": length}
     yield Contender(
-        row | {"batch": batch, "length": length} | figures,
+        row | size | figures,
         threaded(compiled, *args),
         flops=batch * length * training_flops(trainer.blueprint, length),
     )

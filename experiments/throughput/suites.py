@@ -5,11 +5,12 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from experiments.throughput import kernels, mixers, models
+from experiments.throughput import kernels, mixers, models, pretrained
 from experiments.throughput.kernels import Case
 from experiments.throughput.timing import Contender
 
 Heat = Callable[[], Iterable[Contender]]
+PROMPT_TOKENS = 2048
 
 
 class Scale(NamedTuple):
@@ -121,6 +122,16 @@ def training_heats(scale: Scale) -> Iterator[Heat]:
         yield functools.partial(models.training, scale.training)
 
 
+def depth_heats(scale: Scale) -> Iterator[Heat]:
+    """How the time to compile a training step grows with depth."""
+    for depth in (4, 12, 36):
+        yield functools.partial(models.training, scale.training or "demo", depth)
+
+
+def pretrained_heats(scale: Scale) -> Iterator[Heat]:
+    yield functools.partial(pretrained.prefill, PROMPT_TOKENS)
+
+
 def mixer_heats(scale: Scale) -> Iterator[Heat]:
     width, lengths = scale.mixers
     for length in lengths:
@@ -147,4 +158,6 @@ BENCHMARKS = {
     "mixers": mixer_heats,
     "headline": headline_heats,
     "tiles": tile_heats,
+    "depth": depth_heats,
+    "pretrained": pretrained_heats,
 }
