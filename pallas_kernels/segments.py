@@ -24,48 +24,72 @@ class Rows(NamedTuple):
         last_segment: [batch]. The segment id to carry into the next call.
         source: [batch, time]. The position that each moved token came from.
         target: [batch, time]. The position that each of the caller's tokens moved to.
+            Both are None if the padding was already at the end.
     """
 
     documents: jax.Array
     last_segment: jax.Array
-    source: jax.Array
-    target: jax.Array
+    source: jax.Array | None
+    target: jax.Array | None
 
     def compact(self, x: jax.Array) -> jax.Array:
         """Moves the padding of `x` [batch, time, ...] to the end and zeroes it."""
-        return self._zero_padding(_permute(x, self.source))
+        return self._zero_padding(permute(x, self.source))
 
     def restore(self, x: jax.Array) -> jax.Array:
         """Undoes `compact`, leaving zeros at the caller's padding."""
-        return _permute(self._zero_padding(x), self.target)
+        return permute(self._zero_padding(x), self.target)
 
     def _zero_padding(self, x: jax.Array) -> jax.Array:
         real = jnp.expand_dims(self.documents != PADDING, range(2, x.ndim))
         return jnp.where(real, x, 0)
 
 
-def arrange(segment_ids: jax.Array, carried_segment: jax.Array | None = None) -> Rows:
+class Arranged(NamedTuple):
+    """Segment ids whose padding is already at the end, with their documents numbered from 0.
+
+    A model arranges its tokens once, and gives its layers this in place of the ids. Whatever hands
+    its ids on to `arrange` takes it, and then moves nothing.
+    """
+
+    ids: jax.Array
+    documents: jax.Array
+
+    def after(self, carried: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        """The documents and last id, when these tokens follow one with the id `carried`."""
+        real = self.documents != PADDING
+        carried = jnp.zeros(len(real), jnp.int32) if carried is None else carried
+        starts_afresh = (carried != 0) & (self.ids[:, 0] != carried)
+        ids = jnp.concatenate([carried[:, None], self.ids], axis=1)
+        last = jnp.take_along_axis(ids, real.sum(axis=1, keepdims=True), axis=1)[:, 0]
+        return self.documents + (real & starts_afresh[:, None]), last
+
+
+def arrange(segment_ids: jax.Array | Arranged, carried_segment: jax.Array | None = None) -> Rows:
     """Plans the move for `segment_ids` [batch, time].
 
     `carried_segment` [batch] is the id of the last real token of earlier calls. Where it is 0,
     no id has been seen, and the first real token continues whatever came before.
     """
-    batch, length = segment_ids.shape
-    segment_ids = segment_ids.astype(jnp.int32)
-    if carried_segment is None:
-        carried_segment = jnp.zeros(batch, jnp.int32)
+    if isinstance(segment_ids, Arranged):
+        return Rows(*segment_ids.after(carried_segment), None, None)
+    arranged, source, target = move_padding(segment_ids)
+    return Rows(*arranged.after(carried_segment), source, target)
+
+
+def move_padding(segment_ids: jax.Array) -> tuple[Arranged, jax.Array, jax.Array]:
+    """The ids with their padding at the end, and the `source` and `target` of `Rows`."""
     real = segment_ids != 0
     real_so_far = jnp.cumsum(real, axis=1)
     count = real_so_far[:, -1:]
-    time = jnp.broadcast_to(jnp.arange(length), (batch, length))
+    time = jnp.broadcast_to(jnp.arange(real.shape[1]), real.shape)
     target = jnp.where(real, real_so_far - 1, count + time - real_so_far)
     source = jnp.put_along_axis(time, target, time, axis=1, inplace=False)
 
-    ids = jnp.concatenate([carried_segment[:, None], _permute(segment_ids, source)], axis=1)
-    starts = (ids[:, 1:] != ids[:, :-1]) & (ids[:, :-1] != 0)
+    ids = permute(segment_ids.astype(jnp.int32), source)
+    starts = (ids != jnp.roll(ids, 1, axis=1)) & (time > 0)
     documents = jnp.where(time < count, jnp.cumsum(starts, axis=1), PADDING)
-    last_segment = jnp.take_along_axis(ids, count, axis=1)[:, 0]
-    return Rows(documents.astype(jnp.int32), last_segment, source, target)
+    return Arranged(ids, documents.astype(jnp.int32)), source, target
 
 
 def positions(documents: jax.Array, carried: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -105,6 +129,8 @@ def flag_overflow(
 
 def check_segment_ids(segment_ids: jax.Array, shape: tuple[int, ...]) -> None:
     """Raises unless `segment_ids` are integers of shape [batch, time]."""
+    if isinstance(segment_ids, Arranged):
+        segment_ids = segment_ids.ids
     if segment_ids.shape != shape or jnp.issubdtype(segment_ids.dtype, jnp.inexact):
         raise UserError(
             f"segment_ids must be integers of shape {shape}, "
@@ -112,8 +138,9 @@ def check_segment_ids(segment_ids: jax.Array, shape: tuple[int, ...]) -> None:
         )
 
 
-def _permute(x: jax.Array, order: jax.Array) -> jax.Array:
-    if x.shape[1] == 1:
+def permute(x: jax.Array, order: jax.Array | None) -> jax.Array:
+    """Reorders each row of `x` [batch, time, ...] by a `source` or `target` of `Rows`."""
+    if order is None or x.shape[1] == 1:
         return x
     return jax.vmap(lambda row, i: row.at[i].get(mode="promise_in_bounds", unique_indices=True))(
         jnp.asarray(x), order

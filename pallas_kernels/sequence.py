@@ -24,10 +24,10 @@ def preceding_tokens(
     batch, length = arrays[0].shape[:2]
     ids = jnp.ones((batch, length), jnp.int32) if segment_ids is None else segment_ids
     reach = min(max(reach, 1), length)
-    rows = segments.arrange(ids)
+    _, source, _ = segments.move_padding(ids)
     # A stretch with fewer real tokens than that sends them all, and some padding.
     first = jnp.maximum((ids != 0).sum(axis=1) - reach, 0)
-    index = jnp.take_along_axis(rows.source, first[:, None] + jnp.arange(reach), axis=1)
+    index = jnp.take_along_axis(source, first[:, None] + jnp.arange(reach), axis=1)
 
     def gather(x: jax.Array) -> jax.Array:
         return jax.lax.all_gather(

@@ -51,7 +51,7 @@ def row_losses(
 
 @jax.jit
 def _losses(model: LanguageModel, batch: Batch) -> tuple[jax.Array, jax.Array]:
-    features, _ = model.hidden(batch.tokens, segment_ids=batch.segment_ids)
+    features, _ = model.hidden(batch.tokens, segment_ids=batch.segment_ids, jit_blocks=True)
     return replicate(token_losses(model, features, batch.labels)), replicate(
         batch.labels != IGNORED
     )

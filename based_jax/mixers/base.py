@@ -89,6 +89,10 @@ def mixer_of_kind(kind: str, *, may_import: bool = True) -> type[Mixer]:
     return _BY_KIND[kind]
 
 
+def is_built_in(mixer: Mixer) -> bool:
+    return type(mixer).__module__.startswith(f"{__package__}.")
+
+
 def mixer_for(config: Any) -> type[Mixer]:
     """The mixer that `config` configures."""
     if type(config) not in _BY_CONFIG:

@@ -7,8 +7,9 @@ import jax
 from flax import nnx
 
 from based_jax.layers import INIT_STD, NORMS, SwiGLU, dropout
-from based_jax.mixers.base import mixer_for
+from based_jax.mixers.base import is_built_in, mixer_for
 from based_jax.model.config import ModelConfig
+from pallas_kernels.segments import Arranged
 
 
 class Block(nnx.Module):
@@ -30,9 +31,11 @@ class Block(nnx.Module):
         )
 
     def __call__(
-        self, h: jax.Array, state: Any, segment_ids: jax.Array | None, key: jax.Array | None = None
+        self, h: jax.Array, state: Any, segment_ids: Any, key: jax.Array | None = None
     ) -> tuple[jax.Array, Any]:
         mix: Any = self.mixer
+        if isinstance(segment_ids, Arranged) and not is_built_in(mix):
+            segment_ids = segment_ids.ids
         if key is not None and mix.takes_key:
             mix = functools.partial(mix, key=jax.random.fold_in(key, 2))
         mixed, state = mix(self.mixer_norm(h), state=state, segment_ids=segment_ids)

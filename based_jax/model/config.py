@@ -90,3 +90,8 @@ class ModelConfig:
     def layer_names(self) -> tuple[str, ...]:
         """The mixer's name at every layer."""
         return tuple(itertools.islice(itertools.cycle(self.layers), self.depth or len(self.layers)))
+
+    @property
+    def repeats(self) -> int:
+        """How many layers each mixer has, on average."""
+        return len(self.layer_names) // len(set(self.layer_names))

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from based_jax.model.decoding import compiled_decode
 from based_jax.model.language_model import LanguageModel, State, matrices_of, unknown_token
 from based_jax.model.sampling import Sampler
-from based_jax.sharding import constrain, mesh_of, replicate
+from based_jax.sharding import constrain, mesh_of
 from pallas_kernels.errors import UserError
 
 PREFILL_PIECE = 1024
@@ -53,7 +53,7 @@ def generate(
     with mesh_of(model.embedding.get_value()):
         model = cast_for_inference(model)
         logits, state = prefill(model, rows, room=capacity)
-        tokens, lengths, _ = decode(
+        tokens, lengths, _ = compiled_decode()(
             model, state, logits, key, max_new_tokens, stops, sampler, capacity
         )
     return [row[:n].tolist() for row, n in zip(*jax.device_get((tokens, lengths)), strict=True)]
@@ -86,41 +86,10 @@ def prefill(model: LanguageModel, rows: Sequence[np.ndarray], room: int) -> tupl
     state = empty_state(model, len(rows), length + room)
     for start in range(0, length, PREFILL_PIECE):
         piece = np.s_[:, start : start + PREFILL_PIECE]
-        logits, state = prefill_piece(model, state, tokens[piece], segment_ids[piece])
+        # A piece with no padding needs no masks.
+        ids = None if segment_ids[piece].all() else segment_ids[piece]
+        logits, state = prefill_piece(model, state, tokens[piece], ids)
     return logits, state
-
-
-@functools.partial(jax.jit, static_argnames=("sampler", "capacity"), donate_argnames="state")
-def decode(
-    model: LanguageModel,
-    state: State,
-    logits: jax.Array,
-    key: jax.Array,
-    steps: int,
-    stop_tokens: jax.Array,
-    sampler: Sampler,
-    capacity: int,
-) -> tuple[jax.Array, jax.Array, State]:
-    """Up to `steps` tokens [batch, capacity], each row's length, and the state, to donate into."""
-
-    def choose(logits: jax.Array, step: jax.Array, tokens: jax.Array, lengths: jax.Array) -> tuple:
-        token = sampler(logits, jax.random.fold_in(key, step)).astype(jnp.int32)
-        going = (lengths == step) & ~jnp.isin(token, stop_tokens)
-        return step + 1, tokens.at[:, step].set(token), lengths + going
-
-    def unfinished(carry: tuple) -> jax.Array:
-        _, step, _, lengths = carry
-        return (step < steps) & (lengths == step).any()
-
-    def advance(carry: tuple) -> tuple:
-        state, step, tokens, lengths = carry
-        logits, state = model(tokens[:, step - 1, None], state=state)
-        return state, *choose(logits[:, 0], step, tokens, lengths)
-
-    empty = jnp.zeros((len(logits), capacity), jnp.int32)
-    carry: tuple = (state, *choose(logits, jnp.int32(0), empty, empty[:, 0]))
-    state, _, tokens, lengths = jax.lax.while_loop(unfinished, advance, carry)
-    return replicate(tokens), replicate(lengths), state
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -130,9 +99,11 @@ def empty_state(model: LanguageModel, batch_size: int, max_length: int) -> State
 
 @functools.partial(jax.jit, donate_argnames="state")
 def prefill_piece(
-    model: LanguageModel, state: State, tokens: jax.Array, segment_ids: jax.Array
+    model: LanguageModel, state: State, tokens: jax.Array, segment_ids: jax.Array | None
 ) -> tuple[jax.Array, State | None]:
-    features, new_state = model.hidden(tokens, state=state, segment_ids=segment_ids)
+    features, new_state = model.hidden(
+        tokens, state=state, segment_ids=segment_ids, jit_blocks=True
+    )
     return model.logits(features[:, -1]), new_state
 
 

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
+from based_jax.compiling import shared
 from based_jax.layers import NORMS, Dense, dropout, normal, parameter, precision_for
 from based_jax.model.block import Block
 from based_jax.model.config import ModelConfig
 from based_jax.model.positions import LearnedPositions
-from based_jax.sharding import constrain
+from based_jax.sharding import constrain, shard_count
 from pallas_kernels.errors import UserError
-from pallas_kernels.segments import check_segment_ids
+from pallas_kernels.segments import check_segment_ids, move_padding, permute
 
 Remat = Literal["none", "matmuls", "full"]
 
@@ -82,12 +83,12 @@ class LanguageModel(nnx.Module):
 
         `remat` trades time for memory under `grad`: each block keeps everything (`none`), its
         projections' outputs (`matmuls`), or its input alone (`full`). Dropout needs a key.
-        Outside `jit`, `jit_blocks` compiles each kind of block once, not each layer.
+        `jit_blocks` compiles each kind of block once, not each layer, inside `jit` or outside.
         """
         if state is not None and len(state.layers) != len(self.blocks):
             raise UserError("the state is another model's; make one with this model's init_state")
-        ids = None if segment_ids is None else jnp.asarray(segment_ids)
-        h = self._embed(jnp.asarray(tokens), ids)
+        tokens, ids, target = self._arranged(jnp.asarray(tokens), segment_ids)
+        h = self._embed(tokens)
         positions = None if state is None else state.positions
         if self.positions is not None:
             h, positions = self.positions(h, positions, ids)
@@ -96,14 +97,16 @@ class LanguageModel(nnx.Module):
         if remat != "none":
             run = jax.checkpoint(run, policy=_KEPT_FOR_BACKWARD[remat])
         if jit_blocks:
-            run = jax.jit(run)
+            traced = isinstance(h, jax.core.Tracer)
+            run = shared(run, self.config.repeats) if traced else jax.jit(run)
         states = []
         for index, block in enumerate(self.blocks):
             h = constrain(h, "batch", "time", None)
             key = None if dropout_key is None else jax.random.fold_in(dropout_key, index)
             h, block_state = run(block, h, None if state is None else state.layers[index], ids, key)
             states.append(block_state)
-        return self.final_norm(h), None if state is None else State(tuple(states), positions)
+        features = permute(self.final_norm(h), target)
+        return features, None if state is None else State(tuple(states), positions)
 
     def logits(self, features: jax.Array) -> jax.Array:
         """The head: [..., width] to float32 [..., vocab_size]."""
@@ -116,16 +119,26 @@ class LanguageModel(nnx.Module):
             preferred_element_type=jnp.float32,
         )
 
-    def _embed(self, tokens: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
+    def _arranged(
+        self, tokens: jax.Array, segment_ids: ArrayLike | None
+    ) -> tuple[jax.Array, Any, jax.Array | None]:
+        """The tokens and ids with their padding moved once for all layers, and the way back."""
         if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise UserError(
                 "tokens must be integers of shape [batch, time], at least one; "
                 f"got {tokens.dtype} of shape {tokens.shape}"
             )
         tokens = tokens.astype(jnp.int32)
-        if segment_ids is not None:
-            check_segment_ids(segment_ids, tokens.shape)
-            tokens = jnp.where(segment_ids == 0, 0, tokens)
+        if segment_ids is None:
+            return tokens, None, None
+        check_segment_ids(ids := jnp.asarray(segment_ids), tokens.shape)
+        tokens = jnp.where(ids == 0, 0, tokens)
+        if shard_count(tokens.shape, ("batch", "time")) > shard_count(tokens.shape, ("batch",)):
+            return tokens, ids, None  # Each device arranges its own stretch, so no token travels.
+        arranged, source, target = move_padding(ids)
+        return permute(tokens, source), arranged, target
+
+    def _embed(self, tokens: jax.Array) -> jax.Array:
         unknown = (tokens < 0) | (tokens >= self.config.vocab_size)
         if not isinstance(unknown, jax.core.Tracer) and unknown.any():
             raise unknown_token(int(tokens[unknown][0]), self.config.vocab_size)

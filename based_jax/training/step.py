@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from based_jax.compiling import shared
 from based_jax.config.schema import Config
 from based_jax.data.batches import Batch
 from based_jax.mesh import batch_shards, make_mesh
@@ -47,21 +48,25 @@ class Trainer:
 
     def update(self, state: TrainState, batch: Batch, rate: Any) -> tuple[TrainState, dict]:
         """What `step` compiles. A step that is not finite changes only `failures`."""
-        config = self.config.optimizer
-        loss, gradient = self.loss_and_gradient(state.weights, batch, state.adam.count, state.seed)
-        norm = optax.tree.norm(gradient)
-        if config.clip_norm is not None:
-            gradient = optax.tree.scale(jnp.minimum(1, config.clip_norm / norm), gradient)
-        updates, adam = self._adam.update(gradient, state.adam)
-        weights = {
-            name: w - rate * (updates[name] + config.weight_decay * self._decayed(name) * w)
-            for name, w in state.weights.items()
-        }
+        config, adam = self.config.optimizer, state.adam
+        loss, gradient = self.loss_and_gradient(state.weights, batch, adam.count, state.seed)
+        # Each weight's work is a call, so that layers of one shape share its compilation.
+        calls = self.config.model.repeats
+        squared_norm, update = shared(_squared_norm, calls), shared(self._updated, calls)
+        norm = jnp.sqrt(jnp.stack([squared_norm(g) for g in gradient.values()]).sum())
+        scale = 1.0 if config.clip_norm is None else jnp.minimum(1, config.clip_norm / norm)
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        stepped = TrainState(weights, adam, jnp.int32(0), state.seed)  # type: ignore[arg-type]
-        skipped = state._replace(failures=state.failures + 1)
-        state = optax.tree.where(finite, stepped, skipped)
-        return state, {"loss": loss, "gradient_norm": norm, "failures": state.failures}
+        weights, mean, variance = {}, {}, {}
+        for name, weight in state.weights.items():
+            decay = config.weight_decay * self._decayed(name)
+            moments = optax.ScaleByAdamState(adam.count, adam.mu[name], adam.nu[name])
+            weights[name], mean[name], variance[name] = update(
+                weight, gradient[name], moments, scale, rate, decay, finite
+            )
+        adam = optax.ScaleByAdamState(adam.count + finite, mean, variance)
+        failures = jnp.where(finite, 0, state.failures + 1)
+        results = {"loss": loss, "gradient_norm": norm, "failures": failures}
+        return TrainState(weights, adam, failures, state.seed), results
 
     def loss_and_gradient(
         self, weights: Weights, batch: Batch, step: Any = 0, seed: Any = 0
@@ -75,7 +80,11 @@ class Trainer:
             model = self.blueprint.build(weights)
             key = jax.random.fold_in(jax.random.key(seed), step * count + index)
             features, _ = model.hidden(
-                part.tokens, segment_ids=part.segment_ids, remat=settings.remat, dropout_key=key
+                part.tokens,
+                segment_ids=part.segment_ids,
+                remat=settings.remat,
+                dropout_key=key,
+                jit_blocks=True,
             )
             features = at_positions(features, part.positions)
             return summed_loss(model, features, part.labels) / labels
@@ -117,6 +126,15 @@ class Trainer:
     def _start(self, weights: Weights, seed: Any) -> TrainState:
         return TrainState(weights, self._adam.init(weights), jnp.int32(0), seed)  # type: ignore
 
+    def _updated(
+        self, weight: jax.Array, gradient: jax.Array, moments: Any, *factors: Any
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """AdamW for one weight: its new value, mean and variance."""
+        scale, rate, decay, finite = factors
+        direction, new = self._adam.update(scale * gradient, moments)
+        stepped = weight - rate * (direction + decay * weight), new.mu, new.nu
+        return optax.tree.where(finite, stepped, (weight, moments.mu, moments.nu))
+
     def _decayed(self, name: str) -> bool:
         marks = self.blueprint.variables[name].get_metadata()
         if self.config.optimizer.decay_all:
@@ -132,6 +150,10 @@ def with_trial(config: Config, rate: float, seed: int) -> Config:
         train=dataclasses.replace(config.train, seed=seed),
         data=dataclasses.replace(config.data, seed=seed),
     )
+
+
+def _squared_norm(x: jax.Array) -> jax.Array:
+    return jnp.square(x).sum()
 
 
 def _check_fits(config: Config, mesh: Mesh) -> None:

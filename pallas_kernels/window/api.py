@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_kernels import segments
-from pallas_kernels.dispatch import Choice, Operation
+from pallas_kernels.dispatch import Choice, Operation, target_chip
 from pallas_kernels.errors import UserError
 from pallas_kernels.precision import check_dtypes
 from pallas_kernels.window.ring import Ring
@@ -17,6 +17,8 @@ WINDOW = Operation(
     "pallas_kernels.window",
     fused={"tpu": ("tpu",), "cudnn": ("hopper", "gpu"), "triton": ("gpu", "hopper")},
 )
+# A ring this short is read whole at every step, so a kernel that skips empty slots gains nothing.
+SHORT_RING = 256
 
 
 class WindowState(NamedTuple):
@@ -77,7 +79,10 @@ def window_attention(
     """
     _check(q, k, v, window, state, segment_ids)
     plain = state is None and segment_ids is None
-    choice = choose_window(q, k, v, plain=plain, implementation=implementation, interpret=interpret)
+    slots = None if state is None else state.ring.slots
+    choice = choose_window(
+        q, k, v, plain=plain, implementation=implementation, interpret=interpret, slots=slots
+    )
     backend = WINDOW.run_with(choice)
     ring, segment = state or (None, None)
     rows = documents = None
@@ -114,11 +119,16 @@ def choose_window(
     plain: bool = True,
     implementation: str = "auto",
     interpret: bool = False,
+    slots: int | None = None,
 ) -> Choice:
     """The back end that `window_attention` would use, and why. Needs only shapes and types.
 
-    `plain` says that the call has neither a state nor segment ids.
+    `plain` says that the call has neither a state nor segment ids. `slots` is the number of keys
+    that its state can hold: the window, or `max_length`.
     """
+    short_step = q.shape[1] == 1 and slots is not None and slots <= SHORT_RING
+    if implementation == "auto" and short_step and target_chip().family in ("hopper", "gpu"):
+        return Choice("xla", "a Triton call would split the decoding loop's command buffer")
     case = (q.shape[-1], v.shape[-1], q.dtype.name, plain)
     return WINDOW.choose(implementation, interpret, (q, k, v, plain), case)
 

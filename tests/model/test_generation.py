@@ -1,11 +1,13 @@
 import dataclasses
+import functools
 
 import jax
 import numpy as np
 import pytest
 
 from based_jax import generate
-from based_jax.model import generation
+from based_jax.model import decoding, generation
+from based_jax.model.decoding import compiled_decode
 from based_jax.model.sampling import Sampler
 from pallas_kernels.errors import UserError
 from tests.model.small import CONFIG, small_model
@@ -37,9 +39,9 @@ def test_a_long_prompt_is_read_in_pieces(monkeypatch):
 
 def test_other_lengths_in_a_bucket_compile_nothing():
     generate(small_model(), PROMPTS, max_new_tokens=12)
-    compiled = generation.decode._cache_size(), generation.prefill_piece._cache_size()
+    compiled = compiled_decode()._cache_size(), generation.prefill_piece._cache_size()
     generate(small_model(), [[1] * 13, [2], [3, 3]], max_new_tokens=7)
-    assert compiled == (generation.decode._cache_size(), generation.prefill_piece._cache_size())
+    assert compiled == (compiled_decode()._cache_size(), generation.prefill_piece._cache_size())
 
 
 def test_each_row_stops_at_its_own_stop_token():
@@ -47,6 +49,15 @@ def test_each_row_stops_at_its_own_stop_token():
     stops = [free[0][4], free[1][0]]
     want = [row[: min(i for i, t in enumerate(row + stops) if t in stops)] for row in free]
     assert generate(small_model(), PROMPTS, max_new_tokens=12, stop_tokens=stops) == want
+
+
+@pytest.mark.parametrize("count", [1, 9, 16])
+def test_a_gpus_bursts_write_the_same_tokens(count, monkeypatch):
+    free = generate(small_model(), PROMPTS, max_new_tokens=count)
+    write = functools.partial(generate, max_new_tokens=count, stop_tokens=[free[0][count // 2]])
+    want = write(small_model(), PROMPTS)
+    monkeypatch.setattr(decoding, "_on_gpu", lambda: True)
+    assert write(small_model(), PROMPTS) == want
 
 
 def test_samples_follow_the_key():

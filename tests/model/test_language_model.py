@@ -12,6 +12,7 @@ import based_jax
 from based_jax.config.presets import preset_model, preset_paths
 from based_jax.layers import dropout
 from based_jax.mixers.attention import rotate
+from based_jax.model.block import Block
 from based_jax.model.weights import Blueprint, weights_of
 from pallas_kernels.errors import UserError
 from tests.kernels.backends import assert_close
@@ -69,6 +70,42 @@ def test_an_odd_rotary_width_turns_one_more_coordinate():
     )
     got = rotate(jnp.float32(x), np.arange(5)[None], mixer.rotary_dim, 10_000)
     assert_close(got, np.concatenate([turned.real, turned.imag, x[..., 36:]], -1), 1e-5)
+
+
+@pytest.mark.parametrize("start", [0, 1 << 20, 1 << 24, (1 << 31) - 8])
+def test_rotary_positions_are_as_exact_far_into_a_document(start):
+    x, position = np.random.default_rng(0).standard_normal((1, 8, 1, 64)), start + np.arange(8)
+    angle = position[:, None, None] * 10_000 ** (-np.arange(32) / 32)
+    turned = (x[..., :32] + 1j * x[..., 32:]) * np.exp(1j * angle)
+    got = rotate(jnp.float32(x), jnp.int32(position[None]), 64, 10_000)
+    assert_close(got, np.concatenate([turned.real, turned.imag], -1), 2e-6)
+
+
+def test_padding_is_moved_once_for_all_layers():
+    def moves(depth):
+        model = small_model(dataclasses.replace(CONFIG, depth=depth))
+        program = jax.make_jaxpr(lambda ids: model(TOKENS, segment_ids=ids)[0])(TOKENS % 3)
+        return str(program).count("unique_indices=True")
+
+    assert 0 < moves(1) == moves(8)
+
+
+@pytest.mark.parametrize("remat", ["none", "full"])
+def test_layers_that_share_a_compilation_keep_their_own_weights_and_dropout(remat, monkeypatch):
+    model = small_model(
+        dataclasses.replace(CONFIG, layers=("taylor", "conv"), depth=8, dropout=0.3)
+    )
+    options = {"segment_ids": TOKENS % 3, "remat": remat, "dropout_key": jax.random.key(0)}
+    traces, call = [], Block.__call__
+    monkeypatch.setattr(Block, "__call__", lambda *args: traces.append(1) or call(*args))
+
+    def gradient(**sharing):
+        loss = jax.grad(lambda m: jnp.sin(m.hidden(TOKENS, **options, **sharing)[0]).sum())
+        return jax.jit(loss)(model)
+
+    shared = gradient(jit_blocks=True)
+    assert len(traces) == 2
+    assert_close(shared, gradient(), 1e-4)
 
 
 SYNTHETIC = dataclasses.replace(

@@ -19,7 +19,8 @@ def attend_with_dropout(
 ) -> jax.Array:
     einsum, (_, length, heads, dim) = einsum_for(q.dtype), q.shape
     k, v = (x.repeat(heads // x.shape[2], axis=2) for x in (k, v))
-    real = jnp.ones((1, length), bool) if segment_ids is None else segment_ids != 0
+    ids = segment_ids.ids if isinstance(segment_ids, segments.Arranged) else segment_ids
+    real = jnp.ones((1, length), bool) if ids is None else ids != 0
     position, *_ = segments.positions_in_place(segment_ids, length, jnp.zeros(1, jnp.int32), None)
     distance = real.cumsum(axis=1)[..., None] - real.cumsum(axis=1)[:, None]
     reach = jnp.minimum(position[..., None] + 1, window or length)

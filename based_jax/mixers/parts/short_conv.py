@@ -62,21 +62,31 @@ def convolve_documents(
 ) -> tuple[jax.Array, jax.Array]:
     """`u` [batch, time, channels] with `kernel` [taps, channels], summed in float32."""
     length, reach = u.shape[1], len(kernel) - 1
-    joined = jnp.concatenate([history, u], axis=1)
-    inputs = [joined[:, j : j + length] for j in range(reach + 1)]
+    # Never joined to its history, which would write the whole of `u` out again.
+    inputs = [_shifted(u, reach - j) + _fitted(history[:, j:], length) for j in range(reach)] + [u]
     if documents is None:
-        history = joined[:, length:]
+        history = jnp.concatenate([history, u[:, max(length - reach, 0) :]], axis=1)
+        history = history[:, history.shape[1] - reach :]
     else:
         numbers = jnp.pad(documents, ((0, 0), (reach, 0)))[..., None]
         same = [numbers[:, j : j + length] == numbers[:, reach:] for j in range(reach + 1)]
         inputs = [jnp.where(mask, x, 0) for mask, x in zip(same, inputs, strict=True)]
-        last = (documents != segments.PADDING).sum(axis=1)[:, None, None] + jnp.arange(reach)[
-            :, None
-        ]
+        count = (documents != segments.PADDING).sum(axis=1)
+        last = count[:, None, None] + jnp.arange(reach)[:, None]
         current = jnp.take_along_axis(numbers, last, 1) == numbers.max(axis=1, keepdims=True)
-        history = jnp.where(current, jnp.take_along_axis(joined, last, 1), 0)
+        old = jnp.take_along_axis(history, last, 1, mode="clip")
+        new = jnp.take_along_axis(u, jnp.maximum(last - reach, 0), 1, mode="clip")
+        history = jnp.where(current, jnp.where(last < reach, old, new), 0)
     y: Any = sum(w * x.astype(jnp.float32) for w, x in zip(kernel, inputs, strict=True))
     return y.astype(u.dtype), history
+
+
+def _shifted(x: jax.Array, steps: int) -> jax.Array:
+    return jnp.pad(x, ((0, 0), (steps, 0), (0, 0)))[:, : x.shape[1]]
+
+
+def _fitted(x: jax.Array, length: int) -> jax.Array:
+    return jnp.pad(x, ((0, 0), (0, length), (0, 0)))[:, :length]
 
 
 def _convolve(

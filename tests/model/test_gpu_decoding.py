@@ -1,0 +1,37 @@
+"""What the GPU compiler makes of the decoding loop, with no device."""
+
+import dataclasses
+import re
+
+import jax
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from based_jax.config.presets import preset_model
+from based_jax.model.decoding import compiled_decode
+from based_jax.model.sampling import Sampler
+from based_jax.model.weights import Blueprint
+from pallas_kernels.targets import absent_devices
+
+pytestmark = pytest.mark.compilers
+
+
+def test_baseds_loop_is_one_command_buffer_on_an_h100(tmp_path):
+    config = dataclasses.replace(preset_model("based_360m"), depth=3, vocab_size=512)
+    model, mesh = Blueprint(config).model, Mesh(absent_devices("h100"), ("device",))
+    whole = NamedSharding(mesh, PartitionSpec())
+
+    def arguments():
+        logits, stops = jax.numpy.zeros((8, 512)), jax.numpy.zeros(1, int)
+        return model.init_state(8), logits, jax.random.key(0), 64, stops
+
+    placed = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole),
+        (model, *jax.eval_shape(arguments)),
+    )
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        lowered = compiled_decode().lower(*placed, Sampler(1.0), 64)
+    lowered.compile({"xla_dump_to": str(tmp_path)})
+    (dump,) = tmp_path.glob("*thunk_sequence_after*")
+    assert "kWhile" in dump.read_text()
+    assert re.findall(r"^\d+: (\w+)", dump.read_text(), re.MULTILINE) == ["kCommandBuffer"]
