@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 ON_OLDEST_PYTHON ?= tests/test_formats.py tests/test_fuzz.py tests/config \
 	tests/data/test_saved_files.py tests/pretrained/test_golden.py
 
-.PHONY: demo install test test-slow test-sharded test-compilers test-oldest-compilers test-wheel lint
+.PHONY: demo install test test-slow test-sharded test-bucket test-compilers test-oldest-compilers test-wheel lint
 
 demo: install
 	$(BIN)/based train --config=demo --workdir=runs/demo
@@ -21,7 +21,7 @@ demo: install
 install: $(UV)
 	UV_PROJECT_ENVIRONMENT=$(VENV) $(SYNC) --inexact $(EXTRAS)
 
-test test-slow test-sharded: EXTRAS = --extra eval
+test test-slow test-sharded test-bucket: EXTRAS = --extra eval
 
 test: install
 	$(BIN)/pytest -n $(WORKERS)
@@ -31,6 +31,10 @@ test-slow: install
 
 test-sharded: install
 	JAX_NUM_CPU_DEVICES=8 $(BIN)/pytest -m sharded
+
+# Needs Linux, with `unshare` and `ip`.
+test-bucket: install
+	scripts/offline $(BIN)/pytest -m bucket
 
 # In an environment of its own, so that ordinary runs never load libtpu.
 test-compilers: $(UV)

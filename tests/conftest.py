@@ -3,6 +3,8 @@ import os
 import shutil
 import tempfile
 
+import pytest
+
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 if os.environ["JAX_PLATFORMS"] == "cpu":
     # The inputs are tiny, so compiling takes far longer than running.
@@ -16,3 +18,19 @@ from pallas_kernels.targets import OFFLINE_TPU_ENVIRONMENT  # noqa: E402
 
 if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ.update(OFFLINE_TPU_ENVIRONMENT)
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    from experiments.emulated_bucket import emulated_bucket
+
+    with emulated_bucket() as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def bucket(emulator):
+    """For tests marked `bucket`. They share it, so each uses a folder of its own in `url`."""
+    yield emulator
+    emulator.delay, emulator.failure = 0, lambda method, target: None
+    emulator.requests.clear()
