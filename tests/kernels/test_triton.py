@@ -158,10 +158,11 @@ def test_bfloat16_kernels_fit_the_chip(target, width, full):
 
 
 @pytest.mark.compilers
-@pytest.mark.parametrize("target, width", [("a100", 64), ("h100", 112)])
-def test_precise_kernels_do_not_spill(target, width):
-    programs = report.taylor_programs(width, state=True, documents=True, decay=True, precise=True)
-    assert [kernel.spill_bytes for kernel in report.compiled_kernels(target, *programs)] == [0] * 9
+@pytest.mark.parametrize("target, full", [("a100", False), ("h100", True)])
+def test_precise_kernels_do_not_spill(target, full):
+    programs = report.taylor_programs(112, state=full, documents=full, decay=full, precise=True)
+    kernels = report.compiled_kernels(target, *programs)
+    assert [kernel.spill_bytes for kernel in kernels] == [0] * (8 + full)
 
 
 @pytest.mark.compilers

@@ -79,8 +79,8 @@ def attend(
 ) -> tuple[jax.Array, Moments | None]:
     """Computes `reference.attend`. `chunk` and `strip` are powers of two from 16."""
     if precise:
-        # Float32 products bypass the tensor cores, and would spill with the usual tiles.
-        tile: dict[str, Any] = {"chunk": chunk, "strip": 16, "warps": 2 * warps, "stages": stages}
+        # Float32 products bypass the tensor cores, and would spill with wider strips.
+        tile: dict[str, Any] = {"chunk": chunk, "strip": 16, "warps": warps, "stages": stages}
         arguments = q, k, v, moments, documents, log_decay
         return attend_in_float32(attend, *arguments, interpret=interpret, **tile)
     batch, length, heads, value_dim = v.shape
@@ -180,6 +180,8 @@ def _backward(run: _Launcher, saved: tuple, cotangents: tuple) -> tuple:
         inputs = (*pair, *wide, reciprocals, numerator, *context)
         # With two wide tiles a step, loading ahead makes Ampere spill.
         shallow = run._replace(stages=max(run.stages - 1, 1))
+        if run.plan.precision == "ieee":  # Its operands need the registers of twice the warps.
+            shallow = shallow._replace(warps=2 * run.warps)
         (by_strip,) = shallow(taylor_slopes, inputs, (shares,), reverse=reverse)
         dx, denominator = run(
             taylor_denominator_slopes,
