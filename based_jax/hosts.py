@@ -1,59 +1,20 @@
-"""Several processes that act as one run."""
+"""Several processes that act as one run. What goes wrong on one stops them all, together."""
 
-import ipaddress
-import signal
-import threading
+import functools
+import json
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from based_jax import preemption
 from pallas_kernels.errors import UserError
 
 MESSAGE_BYTES = 2048
-
-
-def connect(
-    cluster: str | None, coordinator: str | None, processes: int | None, process_id: int | None
-) -> None:
-    """Joins the other hosts. With nothing given it contacts nothing, and detects nothing."""
-    explicit = (coordinator, processes, process_id)
-    if cluster is not None:
-        # JAX tells the kinds of Cloud TPU apart by itself.
-        method = "slurm" if cluster == "slurm" else None
-        try:
-            jax.distributed.initialize(
-                *explicit, cluster_detection_method=method, **_bind(coordinator)
-            )
-        except (ValueError, KeyError) as error:
-            raise UserError(f"this is no {cluster} job ({error}); drop --cluster") from None
-    elif explicit != (None, None, None):
-        if coordinator is None or processes is None or process_id not in range(processes):
-            raise UserError(
-                "give all of --coordinator=HOST:PORT, --num_processes=N and --process_id below N"
-            )
-        jax.distributed.initialize(
-            *explicit, cluster_detection_method="deactivate", **_bind(coordinator)
-        )
-    if jax.distributed.is_initialized() and jax.default_backend() == "cpu":
-        # There, programs read back from the cache deadlock in their collectives.
-        jax.config.update("jax_enable_compilation_cache", False)
-
-
-def _bind(coordinator: str | None) -> dict[str, Any]:
-    """A coordinator on loopback stays there; by default it would listen on every interface."""
-    if coordinator is None:
-        return {}
-    host, _, port = coordinator.rpartition(":")
-    if not host or not port.isdigit():
-        raise UserError(f"--coordinator looks like 10.0.0.1:1234, not {coordinator!r}")
-    try:
-        loopback = ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        loopback = host == "localhost"
-    return {"coordinator_bind_address": coordinator} if loopback else {}
+T = TypeVar("T")
 
 
 def is_first() -> bool:
@@ -61,49 +22,72 @@ def is_first() -> bool:
     return not jax.distributed.is_initialized() or jax.process_index() == 0
 
 
-def on_any(flag: bool) -> bool:
-    """Whether `flag` holds on any host. Every host must ask."""
+def vote(flag: bool) -> Any:
+    """`on_any`, without waiting: `bool` of the result waits for the work queued before it."""
     if jax.process_count() == 1:
         return flag
+    sharding, tally = _ballot()
     with jax.set_mesh(None):
-        return bool(multihost_utils.process_allgather(np.array(flag)).any())
+        mine = np.full(jax.local_device_count(), flag, np.int32)
+        return tally(jax.make_array_from_process_local_data(sharding, mine))
 
 
-def on_first(action: Callable[[], Any]) -> Any:
-    """Runs `action` on the first host while the rest wait. Its mistake is raised on them all."""
-    if jax.process_count() == 1:
-        return action()
-    result, message = None, b""
+def on_any(flag: bool) -> bool:
+    """Whether `flag` holds on any host. Every host must ask."""
+    return bool(vote(flag))
+
+
+def raise_on_all(error: Exception | None) -> None:
+    """Raises on every host if any has an `error`. Every host must call it."""
+    if not on_any(error is not None):
+        return
+    if jax.process_count() > 1:
+        said = b"" if error is None else (str(error) or repr(error)).encode(errors="replace")
+        host, message = next((n, text) for n, text in enumerate(_gathered(said)) if text)
+        error = error or UserError(f"on host {host}: {message.decode(errors='ignore')}")
+    raise error  # type: ignore[misc]
+
+
+def together(action: Callable[[], T]) -> T:
+    """Runs `action`, which must wait for no other host, on each. One's failure is all of theirs."""
+    result: Any = None
+    failure = None
     try:
-        result = action() if is_first() else None
-    except (UserError, OSError) as error:
-        message = str(error).encode()[:MESSAGE_BYTES]
-    with jax.set_mesh(None):
-        padded = np.frombuffer(message.ljust(MESSAGE_BYTES), np.uint8)
-        message = np.asarray(multihost_utils.broadcast_one_to_all(padded), np.uint8).tobytes()
-    if message.strip():
-        raise UserError(message.strip().decode(errors="ignore"))
+        result = action()
+    except Exception as error:
+        failure = error
+    raise_on_all(failure)
     return result
 
 
-class Preemption:
-    """Turns SIGTERM to any host into one step at which they all stop."""
+def on_first(action: Callable[[], Any]) -> Any:
+    """Runs `action` on the first host while the rest wait. Its failure is raised on them all."""
+    return together(action if is_first() else lambda: None)
 
-    def __enter__(self) -> Self:
-        self._signalled, self._previous = False, None
-        # Among several hosts, JAX's own handler is already listening.
-        alone = not jax.distributed.is_initialized()
-        if alone and threading.current_thread() is threading.main_thread():
-            self._previous = signal.signal(signal.SIGTERM, self._note)
-        return self
 
-    def __exit__(self, *exception: object) -> None:
-        if self._previous is not None:
-            signal.signal(signal.SIGTERM, self._previous)
+def from_first(action: Callable[[], T]) -> T:
+    """`on_first`, with its result, a little JSON, given to every host."""
+    result = on_first(action)
+    if jax.process_count() == 1:
+        return result
+    return json.loads(_gathered(json.dumps(result).encode())[0])
 
-    def reached(self, step: int) -> bool:
-        """Call it at every step, on every host."""
-        return self._signalled or multihost_utils.reached_preemption_sync_point(step)
 
-    def _note(self, *_: object) -> None:
-        self._signalled = True
+def give_way() -> None:
+    """Raises `Preempted` on every host if any has had SIGTERM. Every host must call it."""
+    if on_any(preemption.requested()):
+        preemption.note_stop()
+        raise preemption.Preempted
+
+
+def _gathered(message: bytes) -> list[bytes]:
+    padded = np.frombuffer(message[:MESSAGE_BYTES].ljust(MESSAGE_BYTES), np.uint8)
+    with jax.set_mesh(None):
+        return [row.tobytes().strip() for row in multihost_utils.process_allgather(padded)]
+
+
+@functools.cache
+def _ballot() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
+    mesh = Mesh(jax.devices(), ("devices",))
+    tally = jax.jit(jax.numpy.max, out_shardings=NamedSharding(mesh, PartitionSpec()))
+    return NamedSharding(mesh, PartitionSpec("devices")), tally

@@ -12,12 +12,12 @@ INIT_STD = 0.02
 
 def parameter(value: jax.Array, axes: Axes = (), *, decayed: bool = True) -> nnx.Param:
     """A weight, with its logical axes and whether weight decay applies to it."""
-    return nnx.Param(value, axes=tuple(axes), decayed=decayed)
+    return nnx.Param(value.astype(jnp.float32), axes=tuple(axes), decayed=decayed)
 
 
 def constant(value: jax.Array) -> nnx.Param:
     """An array that is drawn once and stored with the weights. Read it through `stop_gradient`."""
-    return nnx.Param(value, axes=(), decayed=False, constant=True)
+    return nnx.Param(value.astype(jnp.float32), axes=(), decayed=False, constant=True)
 
 
 def step_bias(rngs: nnx.Rngs, size: int) -> nnx.Param:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from based_jax import storage
+from based_jax import storage, terminal
 from pallas_kernels.errors import UserError
 
 LOCK_FILE = ".lock"
@@ -34,7 +34,7 @@ def _file_lock(folder: epath.Path, wait: bool) -> Iterator[None]:
         except BlockingIOError:
             raise _busy(folder) from None
         except OSError as error:  # Some cluster file systems have no locks.
-            print(f"WARNING: cannot lock {folder} ({error.strerror})", file=sys.stderr)
+            terminal.warn(f"cannot lock {folder} ({error.strerror})")
         yield
 
 
@@ -43,7 +43,7 @@ def _lease(folder: epath.Path) -> Iterator[None]:
     """Object storage has no locks. The writer keeps changing an object; a dead one stops."""
     path = folder / LOCK_FILE
     if before := storage.read_fresh(path):
-        print(f"Watching whether {folder} still has a writer.", file=sys.stderr)
+        print("Watching whether the folder still has a writer.", file=sys.stderr)
         time.sleep(3 * HEARTBEAT_SECONDS)
         if storage.read_fresh(path) not in (before, None):
             raise _busy(folder)
@@ -57,7 +57,7 @@ def _lease(folder: epath.Path) -> Iterator[None]:
 
     def beat() -> None:
         while not done.wait(HEARTBEAT_SECONDS):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(*storage.failures()):
                 path.write_bytes(uuid.uuid4().bytes)
 
     heart = threading.Thread(target=beat, daemon=True)
@@ -67,4 +67,5 @@ def _lease(folder: epath.Path) -> Iterator[None]:
     finally:
         done.set()
         heart.join()
-        path.unlink(missing_ok=True)
+        with contextlib.suppress(*storage.failures()):  # It lapses, and must hide no other error.
+            path.unlink(missing_ok=True)

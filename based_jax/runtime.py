@@ -1,11 +1,13 @@
 """Process-wide settings that programs make at start-up. Importing the library makes none."""
 
 import ctypes
+import logging
 import os
 import pathlib
 import platform
 
 import jax
+from absl import logging as absl_logging
 
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
@@ -14,6 +16,12 @@ M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 def configure() -> None:
     _cache_compilations()
     _keep_freed_memory()
+    # Each of Orbax's threads logs the traceback of a failure that we report in a line.
+    absl_logging.get_absl_logger().addFilter(_has_no_traceback)
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    return not record.exc_info
 
 
 def cache_folder() -> pathlib.Path:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import sys
 from typing import Any
 
 import fsspec
@@ -28,7 +29,47 @@ def resolve(path: str | os.PathLike) -> epath.Path:
         fsspec.get_filesystem_class(scheme)
     except ImportError:
         raise UserError(f"{path} needs gcsfs; install the `gcs` extra") from None
+    # Other hosts, and TensorStore, write behind the back of a cache of listings.
+    fsspec.config.conf.setdefault(scheme, {}).setdefault("use_listings_cache", False)
     return epath.Path(path)
+
+
+def failures() -> tuple[type[Exception], ...]:
+    """What a read or a write may raise. A bucket's libraries do not keep to `OSError`."""
+    kinds = {
+        "gcsfs.retry": "HttpError",
+        "aiohttp": "ClientError",
+        "google.auth.exceptions": "GoogleAuthError",
+    }
+    loaded = (getattr(sys.modules[m], name) for m, name in kinds.items() if m in sys.modules)
+    return OSError, *loaded
+
+
+def children(folder: epath.Path) -> list[epath.Path]:
+    """Empty if there is no such folder. Unlike `exists`, it takes no other failure for that."""
+    try:
+        return sorted(folder.iterdir())
+    except FileNotFoundError:
+        return []
+
+
+def files_under(folder: epath.Path) -> list[epath.Path]:
+    if is_remote(folder):
+        filesystem, inner = fsspec.url_to_fs(str(folder))
+        return [epath.Path(f"gs://{name}") for name in filesystem.find(inner) if name[-1] != "/"]
+    found = ([path] if path.is_file() else files_under(path) for path in folder.iterdir())
+    return [path for paths in found for path in paths]
+
+
+def move(source: epath.Path, target: epath.Path) -> None:
+    """Moves a folder. In a bucket, where the target's parent cannot be made first, by copying."""
+    if is_remote(source):
+        for path in files_under(source):
+            path.copy(target / path.relative_to(source))
+        source.rmtree()
+    else:
+        target.parent.mkdir(exist_ok=True)
+        source.rename(target)
 
 
 def read_fresh(path: epath.Path) -> bytes | None:
@@ -74,6 +115,14 @@ def read_manifest(path: epath.Path, kind: str, newest_version: int) -> dict[str,
     manifest = read_json(path)
     check_format(manifest, path, kind, newest_version)
     return manifest
+
+
+def is_manifest(path: epath.Path, kind: str) -> bool:
+    """Whether we wrote this file, as the manifest of a `kind`."""
+    try:
+        return read_json(path).get("format") == kind
+    except UserError:
+        return False
 
 
 def check_format(fields: Any, source: object, kind: str, newest_version: int) -> None:

@@ -46,6 +46,12 @@ def define_shares(values: flags.FlagValues) -> None:
     text = "Trains a task's rates and seeds as one vmap; `auto` does on one accelerator."
     flags.DEFINE_enum("together", "auto", ["auto", "yes", "no"], text, values)
     define_hosts(values)
+    define_preemption(values)
+
+
+def define_preemption(values: flags.FlagValues) -> None:
+    text = "The exit status when SIGTERM leaves work to do, so that a scheduler can requeue it."
+    flags.DEFINE_integer("preempted_status", 0, text, 0, 255, values)
 
 
 def define_checkpoint(values: flags.FlagValues) -> None:
@@ -69,9 +75,11 @@ def define_hosts(values: flags.FlagValues) -> None:
 
 
 def connect_hosts(values: flags.FlagValues) -> None:
-    from based_jax import hosts
+    from based_jax import cluster, storage
 
-    hosts.connect(values.cluster, values.coordinator, values.num_processes, values.process_id)
+    cluster.connect(values.cluster, values.coordinator, values.num_processes, values.process_id)
+    if "workdir" in values:
+        cluster.share_compilations(storage.resolve(values.workdir))
 
 
 def read_mesh(values: flags.FlagValues) -> "Mesh":

@@ -4,12 +4,14 @@ import contextlib
 import importlib
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from absl import flags
 
+from based_jax import preemption, terminal
 from based_jax.cli.tables import readable
 from pallas_kernels.errors import UserError
 
@@ -63,22 +65,54 @@ def run_program(
     except flags.Error as error:
         return _fail(program, f"{str(error).rstrip('.')}; see {program} --help")
 
-    from based_jax import hosts, runtime, storage
+    # Of several hosts none may die alone, however early the signal. One alone has nothing to lose.
+    several = "preempted_status" in values and (values.cluster or values.coordinator)
+    with preemption.listening() if several else contextlib.nullcontext():
+        return _run(program, run, values)
+
+
+def _run(
+    program: str, run: Callable[[flags.FlagValues], dict[str, Any]], values: flags.FlagValues
+) -> int:
+    import jax
+
+    from based_jax import cluster, hosts, runtime, storage
 
     runtime.configure()
+    stops = preemption.stops()
     try:
-        with _output_reserved():
+        with _output_reserved(), jax.enable_x64(False):
             result = run(values)
-    except (FileExistsError, NotADirectoryError) as error:
-        return _fail(program, f"cannot make the folder {error.filename}: a file is in the way")
-    except (UserError, OSError) as error:
-        return _fail(program, str(error))
     except KeyboardInterrupt:
         return 130
-    if not hosts.is_first():
-        return 0
-    print(json.dumps(storage.finite(result)) if values.json else readable(result))
-    return int(result.get("ok") is False)
+    except Exception as error:
+        if (message := _as_mistake(error)) is None:
+            raise
+        status = _fail(program, message)
+        return cluster.abandon(status) if jax.distributed.is_initialized() else status
+    if hosts.is_first():
+        text = json.dumps(storage.finite(result)) if values.json else readable(result)
+        # A model's text is left as it is for a file or a pipe.
+        print(text if "text" in result and not sys.stdout.isatty() else terminal.printable(text))
+    if preemption.stops() > stops and "preempted_status" in values:
+        return values.preempted_status
+    return int(hosts.is_first() and result.get("ok") is False)
+
+
+def _as_mistake(error: Exception) -> str | None:
+    """What to tell the user, unless the fault is ours and deserves its traceback."""
+    from based_jax import storage
+
+    if isinstance(error, FileExistsError | NotADirectoryError) and error.filename:
+        return f"cannot make the folder {error.filename}: a file is in the way"
+    if isinstance(error, (UserError, *storage.failures())):
+        return str(error) or repr(error)
+    if isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)):
+        return (
+            f"out of memory ({str(error)[:120]}); use a smaller batch, length or model, "
+            "or in training raise train.microbatches"
+        )
+    return None
 
 
 def _one_override_a_flag(args: Sequence[str], values: flags.FlagValues) -> Iterator[str]:
@@ -105,5 +139,5 @@ def _output_reserved() -> Iterator[None]:
 
 
 def _fail(program: str, message: str) -> int:
-    print(f"{program}: {' '.join(message.split())}", file=sys.stderr)
+    print(f"{program}: {terminal.printable(' '.join(message.split()))}", file=sys.stderr)
     return MISTAKE

@@ -16,6 +16,7 @@ def define_flags(values: flags.FlagValues) -> None:
     text = "Records a profile of three steps, from this one."
     flags.DEFINE_integer("profile_step", None, text, 1, flag_values=values)
     common.define_hosts(values)
+    common.define_preemption(values)
 
 
 def run(values: flags.FlagValues) -> dict[str, Any]:

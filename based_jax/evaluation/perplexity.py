@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
 
+from based_jax import hosts
 from based_jax.data.batches import Batch, HeldOut, stack
 from based_jax.mesh import BatchLayout
 from based_jax.model.language_model import LanguageModel
@@ -43,8 +44,10 @@ def row_losses(
     """For each row in turn: each position's loss, and whether it is scored."""
     layout = BatchLayout.holding(min(batch_size, len(held_out)), mesh)
     for start in tqdm(range(0, len(held_out), layout.batch_size), "eval", disable=not progress):
+        hosts.give_way()
+        rows = hosts.together(lambda: stack([held_out[start + r] for r in layout.rows]))  # noqa: B023
         with jax.set_mesh(mesh):
-            batch = layout.place(stack([held_out[start + row] for row in layout.rows]))
+            batch = layout.place(rows)
             losses, scored = (np.asarray(x)[: len(held_out) - start] for x in _losses(model, batch))
         yield from zip(losses.astype(np.float64), scored, strict=True)
 

@@ -2,11 +2,10 @@
 
 import fnmatch
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
-from based_jax import storage
+from based_jax import storage, terminal
 from based_jax.config import yaml_text
 from based_jax.config.loading import from_fields, to_fields
 from based_jax.config.schema import Config
@@ -16,12 +15,17 @@ from pallas_kernels.errors import UserError
 
 FORMAT, FORMAT_VERSION = "based-jax run", 1
 MANIFEST = "run.json"
+CONTENTS = (
+    *("config.yaml", tokenizers.FILE_NAME, "checkpoints", "damaged"),
+    *("metrics.jsonl", "loss.png", "tensorboard"),
+)
 
 # What may change between sittings. Paths may too: their contents' fingerprints are compared.
 FREE_KEYS = (
     "mesh.*",
     "model.mixers.*.implementation",
     "model.mixers.*.interpret",
+    "model.mixers.*.precise",
     "data.train",
     "data.eval",
     "data.test",
@@ -47,37 +51,44 @@ class RunFolder:
         self.path = storage.resolve(path)
         self.checkpoints = self.path / "checkpoints"
 
-    def exists(self) -> bool:
-        return (self.path / MANIFEST).exists()
-
     def read_config(self) -> Config:
-        storage.read_manifest(self.path / MANIFEST, FORMAT, FORMAT_VERSION)
+        """config.yaml, in which only the keys that may change between sittings may be edited."""
+        manifest = storage.read_manifest(self.path / MANIFEST, FORMAT, FORMAT_VERSION)
         path = self.path / "config.yaml"
-        if not path.exists():
-            raise UserError(f"the run lacks {path}; restore it")
-        return from_fields(Config, yaml_text.parse_yaml(path.read_bytes(), path))
+        try:
+            config = from_fields(Config, yaml_text.parse_yaml(path.read_bytes(), path))
+        except FileNotFoundError:
+            raise UserError(f"the run lacks {path}; restore it") from None
+        if "config" in manifest and (
+            edits := _differences(from_fields(Config, manifest["config"]), config)
+        ):
+            raise UserError(
+                f"{path} was edited: {', '.join(edits[:3])}; undo that, and to train with the "
+                "change, use a new --workdir"
+            )
+        return config
 
     def check_continues(self, config: Config, fingerprints: dict[str, str]) -> None:
         """Raises unless training here would continue the same run, or overwrite nothing."""
-        if not self.exists():
-            names = ("config.yaml", tokenizers.FILE_NAME, "metrics.jsonl", "checkpoints")
-            taken = [name for name in names if (self.path / name).exists()]
-            if taken:
-                raise UserError(f"{self.path} is not a run, but holds {taken[0]}; use a new folder")
+        present = {path.name for path in storage.children(self.path)}
+        if MANIFEST not in present:
+            if taken := present.intersection(CONTENTS):
+                raise UserError(
+                    f"{self.path} is not a run, but holds {min(taken)}; use a new folder"
+                )
+            return
+        if not storage.is_manifest(self.path / MANIFEST, FORMAT):
+            raise UserError(
+                f"{self.path / MANIFEST} is not a run's, or is damaged; use a new folder"
+            )
+        manifest = storage.read_manifest(self.path / MANIFEST, FORMAT, FORMAT_VERSION)
         if not saved_steps(self.checkpoints):
             return
-        before, now = (dict(_flatten(to_fields(c))) for c in (self.read_config(), config))
-        differences = [
-            f"{key} was {before.get(key)} and is now {now.get(key)}"
-            for key in sorted(before.keys() | now.keys())
-            if before.get(key) != now.get(key)
-            and not any(fnmatch.fnmatch(key, pattern) for pattern in FREE_KEYS)
-        ]
-        stored = storage.read_json(self.path / MANIFEST).get("fingerprints")
+        before, stored = self.read_config(), manifest.get("fingerprints")
         if not isinstance(stored, dict):
             raise UserError(f"{self.path / MANIFEST} has lost its fingerprints; restore it")
-        origin = {"tokenizer": before["data.tokenizer"], "data": before["data.train"] or "built in"}
-        differences += [
+        origin = {"tokenizer": before.data.tokenizer, "data": list(before.data.train) or "built in"}
+        differences = _differences(before, config) + [
             f"its {name} ({origin[name]}) had other contents"
             for name, fingerprint in fingerprints.items()
             if stored.get(name) != fingerprint
@@ -87,19 +98,29 @@ class RunFolder:
                 f"cannot resume {self.path}: {', '.join(differences[:3])}; "
                 "undo the change, or use a new --workdir"
             )
-        if now["train.init_from"] != before["train.init_from"]:
-            print("WARNING: the run has begun, so train.init_from is not read.", file=sys.stderr)
+        if config.train.init_from != before.train.init_from:
+            terminal.warn("the run has begun, so train.init_from is not read.")
 
     def record(
         self, config: Config, tokenizer: tokenizers.Tokenizer, fingerprints: dict[str, str]
     ) -> None:
-        manifest = {"fingerprints": fingerprints}
-        storage.write_manifest(self.path / MANIFEST, FORMAT, FORMAT_VERSION, manifest)
         fields = to_fields(config)
         for split in "train", "eval", "test":  # In full, so that they hold from any directory.
             fields["data"][split] = [str(storage.resolve(p)) for p in fields["data"][split]]
+        manifest = {"fingerprints": fingerprints, "config": fields}
+        storage.write_manifest(self.path / MANIFEST, FORMAT, FORMAT_VERSION, manifest)
         storage.write_atomically(self.path / "config.yaml", yaml_text.to_yaml(fields))
         storage.write_atomically(self.path / tokenizers.FILE_NAME, tokenizer.to_json())
+
+
+def _differences(old: Config, new: Config) -> list[str]:
+    before, now = (dict(_flatten(to_fields(config))) for config in (old, new))
+    return [
+        f"{key} was {before.get(key)} and is now {now.get(key)}"
+        for key in sorted(before.keys() | now.keys())
+        if before.get(key) != now.get(key)
+        and not any(fnmatch.fnmatch(key, pattern) for pattern in FREE_KEYS)
+    ]
 
 
 def _flatten(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,5 +1,6 @@
 """A run's metrics: metrics.jsonl, TensorBoard events, the loss plot and a profile."""
 
+import contextlib
 import json
 import os
 import tempfile
@@ -36,6 +37,7 @@ class MetricsLog:
         self._remote, self._board = storage.is_remote(folder), folder / "tensorboard"
         self.rows: list[Row] = []
         self._events: EventsWriter | None = None
+        self._torn = False
         if not hosts.is_first():
             return
         self.rows = [row for row in read_rows(self.path) if row["step"] <= step]
@@ -52,22 +54,29 @@ class MetricsLog:
         return self.rows[-1] if self.rows else {}
 
     def write(self, row: Row) -> None:
-        row = storage.finite(row)
-        self.rows.append(row)
+        """Adds a row, or adds to the last if it is of the same step."""
+        row, again = storage.finite(row), self.last.get("step") == row["step"]
+        self.rows.append(self.rows.pop() | row if again else row)
         if self._events is None:
             return
         for key, value in row.items():
             if key != "step" and value is not None:
                 self._event(row["step"], summary=scalar(key, value))
         self._events.flush()
-        if not self._remote:
-            with open(self.path, "a") as file:
-                file.write(json.dumps(row) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
+        if self._remote:
+            return
+        if again or self._torn:
+            self._rewrite()
+            return
+        self._torn = True
+        with open(self.path, "a") as file:
+            file.write(json.dumps(row) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        self._torn = False
 
     def publish(self) -> None:
-        """Called before each checkpoint, so that no saved step lacks its rows."""
+        """Copies the rows and events to the bucket, if the run is in one."""
         if self._events and self._remote:
             self._rewrite()
             for path in epath.Path(self._staging.name).iterdir():
@@ -87,7 +96,8 @@ class MetricsLog:
 
     def close(self) -> None:
         if self._events:
-            self._events.close()
+            with contextlib.suppress(OSError):  # Every write has been flushed, or reported.
+                self._events.close()
             self._staging.cleanup()
 
     def _event(self, step: int, **content: Any) -> None:
@@ -100,7 +110,10 @@ class MetricsLog:
 
 def read_rows(path: epath.Path) -> list[Row]:
     """The complete rows. A last line with no end was cut short by a kill."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    try:
+        lines = path.read_bytes().split(b"\n")[:-1]
+    except FileNotFoundError:
+        return []
     try:
         rows = [json.loads(line) for line in lines if line.strip()]
         if not all(isinstance(row, dict) and isinstance(row.get("step"), int) for row in rows):

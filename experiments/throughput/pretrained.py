@@ -24,7 +24,9 @@ def prefill(length: int) -> Iterator[Contender]:
     """One prompt to its next token's logits. `first_call_s` includes compiling."""
     model = based_jax.load(CHECKPOINT)
     prompt = np.random.default_rng(0).integers(model.config.vocab_size, size=length)
-    launches = {"ours": lambda: generation.prefill(model, [prompt], generation.SMALLEST_BUCKET)[0]}
+    launches: dict[str, Any] = {
+        "ours": lambda: generation.prefill(model, [prompt], generation.SMALLEST_BUCKET)[0]
+    }
     if jax.default_backend() == "cpu" and all(
         map(importlib.util.find_spec, ("torch", "transformers"))
     ):

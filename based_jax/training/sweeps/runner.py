@@ -17,6 +17,7 @@ from based_jax.data.training_data import TrainingData, open_data
 from based_jax.evaluation.held_out import held_out_scores
 from based_jax.mesh import make_mesh
 from based_jax.model.language_model import LanguageModel
+from based_jax.preemption import Preempted
 from based_jax.run.checkpoints import Diverged
 from based_jax.run.folder import RunFolder
 from based_jax.training.loop import sitting
@@ -38,10 +39,6 @@ class Point(NamedTuple):
     labels: dict[str, Any]
     config: Config
     once: bool = False
-
-
-class _Preempted(Exception):
-    pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +90,7 @@ class Sweep:
                         hosts.on_first(lambda: folder.write(run_id(config), row))  # noqa: B023
                         _announce(row)
                 jax.clear_caches()  # A long sweep would otherwise keep every executable.
-        except _Preempted:
+        except Preempted:
             pass
         done = folder.read()
         rows = [
@@ -183,7 +180,7 @@ def _alone(
     except Diverged as error:
         return None, error.step
     if not report["finished"]:
-        raise _Preempted
+        raise Preempted
     return model, report["step"]
 
 

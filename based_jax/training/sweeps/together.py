@@ -11,7 +11,7 @@ from based_jax.data.batches import read_ahead, stack
 from based_jax.data.training_data import TrainingData
 from based_jax.evaluation.held_out import held_out_scores
 from based_jax.model.language_model import LanguageModel
-from based_jax.training.loop import evaluation_due, good_enough
+from based_jax.training.progress import evaluation_due, good_enough
 from based_jax.training.schedule import Schedule
 from based_jax.training.step import Trainer
 
