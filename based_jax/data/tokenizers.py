@@ -25,6 +25,8 @@ class Tokenizer(Protocol):
     vocab_size: int
     eos_id: int
     """Follows every document."""
+    bos_id: int | None
+    """The start token, if there is one. Others' token files may put it before every document."""
     unscored_id: int | None
     """A token that is read but never predicted, if there is one."""
 
@@ -45,6 +47,7 @@ class ByteTokenizer:
     """UTF-8 bytes, with id 256 for the end of a document."""
 
     vocab_size, eos_id = 257, 256
+    bos_id: int | None = None
     unscored_id: int | None = None
 
     def encode(self, text: str) -> list[int]:
@@ -102,6 +105,7 @@ class LibraryTokenizer:
             raise UserError(f"{source} has no token to end a document; add <|endoftext|> to it")
         self.vocab_size, self.eos_id = max(vocabulary.values()) + 1, ends[0]
         self._definition = definition
+        self.bos_id = next((i for i in self._tokenizer.encode("").ids if i != self.eos_id), None)
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, **self._plain).ids
