@@ -124,6 +124,12 @@ def dropout(x: jax.Array, rate: float, key: jax.Array | None, site: int) -> jax.
     return jnp.where(kept, x / (1 - rate), 0)
 
 
+@jax.checkpoint
+def silu_gated(value: jax.Array, gate: jax.Array) -> jax.Array:
+    """value ⊙ SiLU(gate). The backward pass makes the SiLU again, which beats storing it."""
+    return value * jax.nn.silu(gate)
+
+
 class SwiGLU(nnx.Module):
     """out(value(x) ⊙ SiLU(gate(x)))."""
 
@@ -135,7 +141,7 @@ class SwiGLU(nnx.Module):
         self.out = Dense(hidden, width, ("hidden", "embed"), std=output_std, dtype=dtype, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.out(self.value(x) * jax.nn.silu(self.gate(x)))
+        return self.out(silu_gated(self.value(x), self.gate(x)))
 
 
 def split_heads(x: jax.Array, heads: int) -> jax.Array:

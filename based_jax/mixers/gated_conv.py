@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from based_jax import checks
-from based_jax.layers import INIT_STD, Dense
+from based_jax.layers import INIT_STD, Dense, silu_gated
 from based_jax.mixers.base import Mixer
 from based_jax.mixers.parts.short_conv import ConvState, ShortConv
 
@@ -58,4 +58,4 @@ class GatedConv(Mixer, kind="conv", config=GatedConvConfig):
         self, x: jax.Array, state: ConvState | None = None, *, segment_ids: jax.Array | None = None
     ) -> tuple[jax.Array, ConvState | None]:
         u, state = self.conv(self.value(x), state, segment_ids)
-        return self.out(jax.nn.silu(u) * self.gate(x)), state
+        return self.out(silu_gated(self.gate(x), u)), state

@@ -25,7 +25,11 @@ MAX_LOST_IN_A_ROW = 3
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    usual = [name for name in BENCHMARKS if name not in ("mixers", "headline", "tiles")]
+    usual = [
+        name
+        for name in BENCHMARKS
+        if name not in ("mixers", "headline", "tiles", "depth", "pretrained")
+    ]
     text = f"Any of {', '.join(BENCHMARKS)}. `tiles` sweeps the kernels' tile sizes."
     flags.DEFINE_list("benchmarks", usual, text, values)
     text = "Runs the heats in another process, and skips any that crashes or takes longer."
