@@ -22,6 +22,7 @@ COMMANDS = {
     "generate": ("generate", "Continue a prompt."),
     "prepare": ("prepare", "Tokenise a corpus into a token store."),
     "export": ("export", "Write safetensors, with some layers replaced if you like."),
+    "verify": ("verify", "Check a token store or a run against its checksums."),
     "describe": ("describe", "Count a config's parameters and state."),
     "doctor": ("doctor", "List the devices, and check each kernel on them."),
 }
@@ -38,7 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail("based", f"unknown command {name!r}; use one of {', '.join(COMMANDS)}")
     module, summary = COMMANDS[name]
     command = importlib.import_module(f"based_jax.cli.{module}")
-    return run_program(f"based {name}", summary, command.define_flags, command.run, args)
+    operand = getattr(command, "OPERAND", None)
+    return run_program(f"based {name}", summary, command.define_flags, command.run, args, operand)
 
 
 def run_program(
@@ -47,20 +49,30 @@ def run_program(
     define_flags: Callable[[flags.FlagValues], None],
     run: Callable[[flags.FlagValues], dict[str, Any]],
     args: Sequence[str],
+    operand: str | None = None,
 ) -> int:
-    """Parses `args`, runs, and prints the result. A user's mistake is one line and status 2."""
+    """Parses `args`, runs, and prints the result. A user's mistake is one line and status 2.
+
+    `operand` is a flag whose value may be given without its name.
+    """
     values = flags.FlagValues()
     define_flags(values)
     flags.DEFINE_bool("json", False, "Print the result as one JSON object.", flag_values=values)
     if {"--help", "-h"} & set(args):
-        print(f"usage: {program} [flags]\n\n{summary}\n")
+        usage = f"{program} {operand.upper()}" if operand else program
+        print(f"usage: {usage} [flags]\n\n{summary}\n")
         for flag in (values[name] for name in values):
             default = f" Default: {flag.default}." if flag.default else ""
             text = f"--{flag.name}: {flag.help.split(';' + chr(10))[0]}{default}"
             print(flags.text_wrap(text, 100, indent=" " * 6, firstline_indent="  "))
         return 0
     try:
-        if extra := values([program, *_one_override_a_flag(args, values)])[1:]:
+        extra = values([program, *_one_override_a_flag(args, values)])[1:]
+        if operand and values[operand].value is None:
+            if not extra:
+                raise flags.Error(f"give a {operand}")
+            values[operand].parse(extra.pop(0))
+        if extra:
             raise flags.Error(f"unexpected argument {extra[0]!r}")
     except flags.Error as error:
         return _fail(program, f"{str(error).rstrip('.')}; see {program} --help")

@@ -16,7 +16,7 @@ from etils import epath
 from tqdm import tqdm
 
 from based_jax import storage
-from based_jax.data import corpus, store, tokenizers
+from based_jax.data import corpus, store, store_check, tokenizers
 from based_jax.data.fasta import Regions
 from based_jax.data.pieces import pieces
 from based_jax.data.text_files import Progress
@@ -47,7 +47,7 @@ def prepare(
     shard_tokens: int = SHARD_TOKENS,
     wait: bool = False,
 ) -> dict[str, int]:
-    """Writes the store unless it is finished, and returns its counts.
+    """Checks what there is of the store, writes the rest, and returns its counts.
 
     With `wait`, a second process waits for the first rather than being refused.
     """
@@ -61,11 +61,14 @@ def prepare(
     with sole_writer(folder, wait=wait):
         manifest: dict[str, Any]
         if finished.exists() or unfinished.exists():
-            manifest = store.read_manifest(finished if finished.exists() else unfinished)
+            begun = finished if finished.exists() else unfinished
+            manifest = store.read_manifest(begun)
             if name := next((key for key in identity if manifest[key] != identity[key]), None):
                 raise UserError(
                     f"{folder} was begun with other {name}; delete it, or use a new one"
                 )
+            if manifest["shards"]:
+                store_check.require_sound(begun, manifest)
         elif any(
             p.name != LOCK_FILE and p.suffix != storage.PARTIAL_SUFFIX for p in folder.iterdir()
         ):
@@ -75,8 +78,11 @@ def prepare(
             manifest |= {"empty_documents": 0, "shards": [], "next": [0, 0]}
 
         if not finished.exists():
-            _record(unfinished, manifest)
-            storage.write_atomically(folder / tokenizers.FILE_NAME, tokenizer.to_json())
+            if not manifest["shards"]:
+                definition = tokenizer.to_json().encode()
+                manifest["tokenizer_crc32"] = zlib.crc32(definition)
+                store.write_manifest(unfinished, manifest)
+                storage.write_atomically(folder / tokenizers.FILE_NAME, definition)
             try:
                 read = functools.partial(corpus.documents, field=text_field, regions=regions)
                 _fill(folder, manifest, files, tokenizer, read, shard_tokens)
@@ -90,7 +96,7 @@ def prepare(
                         path.unlink(missing_ok=True)
                 raise
             del manifest["next"]
-            _record(finished, manifest)
+            store.write_manifest(finished, manifest)
         unfinished.unlink(missing_ok=True)
     totals = {
         key: sum(shard[key] for shard in manifest["shards"]) for key in ("documents", "tokens")
@@ -110,10 +116,6 @@ def inputs_fingerprint(files: Sequence[epath.Path], text_field: str) -> str:
         return str(path), (local := os.stat(path)).st_size, local.st_mtime_ns
 
     return hashlib.sha256(repr((text_field, *map(describe, files))).encode()).hexdigest()[:16]
-
-
-def _record(path: epath.Path, manifest: dict[str, Any]) -> None:
-    storage.write_manifest(path, store.FORMAT, store.FORMAT_VERSION, manifest)
 
 
 def _fill(
@@ -139,7 +141,7 @@ def _fill(
     end = np.array([tokenizer.eos_id], manifest["dtype"]).tobytes()
     with bar, contextlib.closing(_encode(source, tokenizer)) as encoded:
         for head in encoded:
-            shard = {"tokens": 0, "documents": 0}
+            shard = {"tokens": 0, "documents": 0, "tokens_crc32": 0, "starts_crc32": 0}
             ids_path, starts_path = store.shard_paths(folder, len(manifest["shards"]))
             with _durable(ids_path) as ids_file, _durable(starts_path) as starts_file:
                 for piece, ids in itertools.chain([head], encoded):
@@ -147,10 +149,12 @@ def _fill(
                         manifest["empty_documents"] += 1
                         continue
                     if piece.opens:
-                        starts_file.write(shard["tokens"].to_bytes(8, "little"))
+                        starts_file.write(offset := shard["tokens"].to_bytes(8, "little"))
+                        shard["starts_crc32"] = zlib.crc32(offset, shard["starts_crc32"])
                     data = ids.astype(manifest["dtype"]).tobytes() + piece.closes * end
                     ids_file.write(data)
                     manifest["crc32"] = zlib.crc32(data, manifest["crc32"])
+                    shard["tokens_crc32"] = zlib.crc32(data, shard["tokens_crc32"])
                     shard["documents"] += piece.opens
                     shard["tokens"] += len(ids) + piece.closes
                     if shard["tokens"] >= shard_tokens:
@@ -159,7 +163,7 @@ def _fill(
                 break
             manifest["shards"].append(shard)
             manifest["next"] = piece.after
-            _record(folder / corpus.STORE_PROGRESS, manifest)
+            store.write_manifest(folder / corpus.STORE_PROGRESS, manifest)
     if not manifest["shards"]:
         raise UserError(f"{', '.join(map(str, files[:3]))} holds no text; give data that does")
 

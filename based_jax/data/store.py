@@ -4,8 +4,12 @@ tokens.json      the manifest, written last: a store without it is unfinished
 tokenizer.json   the tokenizer
 00000.tokens     a shard's ids, little-endian, in the manifest's type
 00000.starts     the offset in that shard of each document that starts there, as uint64
+
+Version 2 added a CRC-32 of each file. A store that version 1 began lacks them for its first shards.
 """
 
+import json
+import zlib
 from typing import Any
 
 import numpy as np
@@ -17,15 +21,33 @@ from based_jax.data.corpus import STORE_MANIFEST
 from based_jax.data.token_files import ArrayFile, Joined, TokenFile
 from pallas_kernels.errors import UserError
 
-FORMAT, FORMAT_VERSION = "based-jax token store", 1
+FORMAT, FORMAT_VERSION = "based-jax token store", 2
 OFFSET_TYPE = "<u8"
+SEAL = "manifest_crc32"
+
+
+class Damaged(UserError):
+    """A store's files are not what was written."""
 
 
 def shard_paths(folder: epath.Path, index: int) -> tuple[epath.Path, epath.Path]:
     return folder / f"{index:05}.tokens", folder / f"{index:05}.starts"
 
 
+def seal(manifest: dict[str, Any]) -> int:
+    """The checksum of the manifest's other fields."""
+    fields = {key: value for key, value in manifest.items() if key != SEAL}
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+
+
+def write_manifest(path: epath.Path, fields: dict[str, Any]) -> None:
+    fields = fields | {"format": FORMAT, "format_version": FORMAT_VERSION}
+    storage.write_manifest(path, FORMAT, FORMAT_VERSION, fields | {SEAL: seal(fields)})
+
+
 def read_manifest(path: epath.Path) -> dict[str, Any]:
+    if not storage.is_manifest(path, FORMAT):
+        raise Damaged(f"{path} is damaged, or not a token store's; restore it, or use a new folder")
     manifest = storage.read_manifest(path, FORMAT, FORMAT_VERSION)
     shards = manifest.get("shards")
     sound = (
@@ -40,7 +62,7 @@ def read_manifest(path: epath.Path) -> dict[str, Any]:
         )
     )
     if not sound:
-        raise UserError(f"{path} is damaged; prepare the store again, in a new folder")
+        raise Damaged(f"{path} is damaged; prepare the store again, in a new folder")
     return manifest
 
 

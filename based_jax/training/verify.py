@@ -1,0 +1,121 @@
+"""Checks all that a run or a token store holds, and changes none of it."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from etils import epath
+
+from based_jax import storage
+from based_jax.config.schema import Config, MeshConfig
+from based_jax.data import corpus, store, tokenizers
+from based_jax.data.store_check import Finding, check_store
+from based_jax.mesh import make_mesh
+from based_jax.run import checkpoints, folder
+from based_jax.run.damage import Damaged
+from based_jax.training import metrics, resume
+from based_jax.training.schedule import Schedule
+from based_jax.training.step import Trainer
+from pallas_kernels.errors import UserError
+
+
+def verify(path: epath.Path) -> tuple[str, list[Finding]]:
+    """What kind of thing it is, and the state of each of its parts."""
+    names = {child.name for child in storage.children(path)} if path.is_dir() else set()
+    if names & {corpus.STORE_MANIFEST, corpus.STORE_PROGRESS, "00000.tokens"}:
+        return "token store", _check_store(path, names)
+    if {"checkpoints", "config.yaml"} <= names or (
+        folder.MANIFEST in names and storage.is_manifest(path / folder.MANIFEST, folder.FORMAT)
+    ):
+        return "run", list(_check_run(folder.RunFolder(path), names))
+    raise UserError(f"{path} is not the folder of a token store or of a run; check the path")
+
+
+def _check_store(path: epath.Path, names: set[str]) -> list[Finding]:
+    name = next((n for n in (corpus.STORE_MANIFEST, corpus.STORE_PROGRESS) if n in names), None)
+    if name is None:
+        return [Finding(corpus.STORE_MANIFEST, "damaged", "it is missing")]
+    try:
+        findings = check_store(path / name, store.read_manifest(path / name))
+    except store.Damaged:
+        return [Finding(name, "damaged", "it is not a whole manifest, so nothing else is checked")]
+    if name == corpus.STORE_PROGRESS:
+        findings.append(
+            Finding("later shards", "unchecked", "run its `based prepare` to finish it")
+        )
+    return findings
+
+
+def _check_run(run: folder.RunFolder, names: set[str]) -> Iterator[Finding]:
+    path = run.path / folder.MANIFEST
+    if folder.MANIFEST not in names or not storage.is_manifest(path, folder.FORMAT):
+        yield Finding(
+            path.name, "damaged", "it is missing or not whole, so nothing else is checked"
+        )
+        return
+    manifest = storage.read_manifest(path, folder.FORMAT, folder.FORMAT_VERSION)
+    yield Finding(path.name, "unchecked", "it has no checksum of its own, but it reads")
+    yield _check_tokenizer(run, manifest)
+    try:
+        metrics.read_rows(run.path / "metrics.jsonl")
+        if "metrics.jsonl" in names:
+            yield Finding("metrics.jsonl", "unchecked", "it has no checksum, but its rows read")
+    except UserError as error:
+        yield Finding("metrics.jsonl", "damaged", str(error))
+    try:
+        config = run.read_config()
+    except UserError as error:
+        if isinstance(error.__cause__, ImportError):  # A mixer that this machine lacks.
+            raise
+        yield Finding("config.yaml", "damaged", str(error))
+        yield Finding("checkpoints", "unchecked", "their shapes come from config.yaml")
+        return
+    if "config" in manifest:
+        yield Finding("config.yaml", "sound")
+    else:
+        yield Finding("config.yaml", "unchecked", "this run.json has no copy of it, but it reads")
+    yield from _check_checkpoints(run, config)
+
+
+def _check_tokenizer(run: folder.RunFolder, manifest: dict[str, Any]) -> Finding:
+    name, fingerprints = tokenizers.FILE_NAME, manifest.get("fingerprints")
+    try:
+        found = tokenizers.fingerprint(tokenizers.open_tokenizer(run.path / name))
+    except UserError as error:
+        return Finding(name, "damaged", str(error))
+    if not isinstance(fingerprints, dict) or fingerprints.get("tokenizer", found) != found:
+        return Finding(name, "damaged", f"it does not match the fingerprint in {folder.MANIFEST}")
+    return Finding(name, "sound")
+
+
+def _check_checkpoints(run: folder.RunFolder, config: Config) -> list[Finding]:
+    """An item at a time, so that the device needs room for only a third of a checkpoint."""
+    steps, items = checkpoints.saved_steps(run.checkpoints), _items(config)
+    findings, unread = [], []
+    for step in steps:
+        part = f"checkpoints/{step}"
+        try:
+            for name, item in items.items():
+                checkpoints.restore(run.checkpoints, step, {name: item})
+            findings.append(Finding(part, "sound"))
+        except (Damaged, UserError) as error:
+            if step not in checkpoints.saved_steps(run.checkpoints):
+                findings.append(Finding(part, "unchecked", "the live run has since dropped it"))
+            elif isinstance(error, Damaged):
+                findings.append(Finding(part, "damaged", f"{name}: {error}"))
+            else:
+                findings.append(Finding(part, "unchecked", str(error)))
+                unread.append(error)
+    if unread and all(finding.status != "damaged" for finding in findings):
+        raise unread[0]
+    if not steps:
+        findings.append(Finding("checkpoints", "unchecked", "there are none"))
+    return findings
+
+
+def _items(config: Config) -> checkpoints.Arrays:
+    """A checkpoint's layout on one device here, whatever mesh and kernels wrote it."""
+    config = dataclasses.replace(config, model=config.model.with_kernels("auto"), mesh=MeshConfig())
+    state = Trainer(config, make_mesh(config.mesh, jax.local_devices()[:1])).abstract_state()
+    return resume.stored_form(state, Schedule.of(config.optimizer, config.train.steps), {})[0]
