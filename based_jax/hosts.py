@@ -37,15 +37,19 @@ def on_any(flag: bool) -> bool:
     return bool(vote(flag))
 
 
+def any_complaint(complaint: str | None) -> str | None:
+    """This host's own if it has one, or else the first of the others'. Every host must ask."""
+    if not on_any(complaint is not None) or jax.process_count() == 1:
+        return complaint
+    said = _gathered((complaint or "").encode(errors="replace"))
+    host, text = next((host, text) for host, text in enumerate(said) if text)
+    return complaint or f"on host {host}: {text.decode(errors='ignore')}"
+
+
 def raise_on_all(error: Exception | None) -> None:
     """Raises on every host if any has an `error`. Every host must call it."""
-    if not on_any(error is not None):
-        return
-    if jax.process_count() > 1:
-        said = b"" if error is None else (str(error) or repr(error)).encode(errors="replace")
-        host, message = next((n, text) for n, text in enumerate(_gathered(said)) if text)
-        error = error or UserError(f"on host {host}: {message.decode(errors='ignore')}")
-    raise error  # type: ignore[misc]
+    if complaint := any_complaint(None if error is None else str(error).strip() or repr(error)):
+        raise error or UserError(complaint)
 
 
 def together(action: Callable[[], T]) -> T:

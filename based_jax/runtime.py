@@ -5,6 +5,8 @@ import logging
 import os
 import pathlib
 import platform
+import sys
+from typing import Any
 
 import jax
 from absl import logging as absl_logging
@@ -18,10 +20,17 @@ def configure() -> None:
     _keep_freed_memory()
     # Each of Orbax's threads logs the traceback of a failure that we report in a line.
     absl_logging.get_absl_logger().addFilter(_has_no_traceback)
+    sys.unraisablehook = _report_unraisable
 
 
 def _has_no_traceback(record: logging.LogRecord) -> bool:
     return not record.exc_info
+
+
+def _report_unraisable(event: Any) -> None:
+    """So does each of TensorStore's operations that outlives such a failure."""
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
 
 
 def cache_folder() -> pathlib.Path:

@@ -78,15 +78,15 @@ def restore_newest(folder: epath.Path, abstract: Arrays) -> Restored | None:
 
 def restore(folder: epath.Path, step: int, abstract: Arrays) -> Restored:
     """Tries a few times. Raises `Damaged` only if each try proves it, and else a `UserError`."""
-    path, proofs, cause = folder / str(step), 0, "on another host"
+    path, proofs = folder / str(step), 0
     for pause in (0, *PAUSES_SECONDS):
         time.sleep(pause)
-        restored, proven = None, False
+        restored, proven, cause = None, False, None
         try:
             restored = _read(folder, step, abstract)
         except Exception as error:  # Orbax and TensorStore raise many kinds.
             proven, cause = damage.is_proof(error, path), damage.brief(error)
-        if not hosts.on_any(restored is None) and restored:
+        if not (cause := hosts.any_complaint(cause)) and restored:
             sums, _ = checksums(restored.arrays)
             if all(sums[name] == restored.notes["checksums"].get(name) for name in sums):
                 return restored
