@@ -1,5 +1,6 @@
 """Text for a terminal, in which nothing from a file or its name may act as a control code."""
 
+import functools
 import re
 import sys
 
@@ -13,3 +14,9 @@ def printable(text: str) -> str:
 
 def warn(message: str) -> None:
     print(f"WARNING: {printable(message)}", file=sys.stderr)
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """For what a sweep would say again at every run."""
+    warn(message)

@@ -175,7 +175,12 @@ def score(
 ) -> Row:
     if split == "validation":
         return held_out_scores(model, data, split, mesh, settings)
-    training = open_source(config.data.train, data.tokenizer, text_field=config.data.text_field)
+    training = open_source(
+        config.data.train,
+        data.tokenizer,
+        text_field=config.data.text_field,
+        format=config.data.format,
+    )
     threshold = min(PAPER_THRESHOLD, math.ceil(PAPER_THRESHOLD * len(training) / PAPER_TOKENS))
     rows, size = data.held_out["test"], settings.batch_size // settings.microbatches
     scores = breakdown(

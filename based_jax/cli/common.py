@@ -28,6 +28,13 @@ def define_data(values: flags.FlagValues, test: bool = False) -> None:
     flags.DEFINE_multi_string("eval_data", [], "Held-out text.", values)
     if test:
         flags.DEFINE_multi_string("test_data", [], "Text to report on; it chooses nothing.", values)
+    define_format(values)
+
+
+def define_format(values: flags.FlagValues, ids: bool = True) -> None:
+    names = ["auto", "text", "jsonl", "csv", "tsv", "parquet", "fasta"]
+    text = "The data's format, where its files' names do not say."
+    flags.DEFINE_enum("format", None, names + ids * ["uint16", "uint32", "uint64"], text, values)
 
 
 def with_data(values: flags.FlagValues, config: "Config") -> "Config":
@@ -36,7 +43,8 @@ def with_data(values: flags.FlagValues, config: "Config") -> "Config":
     paths: Any = {
         key: tuple(p) for key, flag in names.items() if (p := getattr(values, flag, None))
     }
-    return dataclasses.replace(config, data=dataclasses.replace(config.data, **paths))
+    named = getattr(values, "format", None) or config.data.format
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, format=named, **paths))
 
 
 def define_shares(values: flags.FlagValues) -> None:

@@ -38,6 +38,7 @@ def define_flags(values: flags.FlagValues) -> None:
         ("task_data", "A task's or a group's local data, as NAME=PATH."),
     ):
         flags.DEFINE_multi_string(name, [], text, values)
+    common.define_format(values)
     flags.DEFINE_bool("slice", False, "Scores the recall slice, by the run's own data.", values)
     text = "lm-eval's tasks, or the groups paper_zero_shot, paper_recall and superglue."
     flags.DEFINE_list("tasks", [], text, values)
@@ -88,7 +89,7 @@ def run(values: flags.FlagValues) -> Result:
 
     result: Result = {}
     predictions: dict[str, list] = {}
-    if not predicts or _given(values, "data", "max_tokens", "text_field", *SLICE_FLAGS):
+    if not predicts or _given(values, "data", "max_tokens", "text_field", "format", *SLICE_FLAGS):
         if stored.data.classes or (stored.run and stored.run.task and not values.data):
             result, predictions = _accuracy(values, stored, model)
         else:
@@ -122,7 +123,9 @@ def _accuracy(
     from based_jax.data.training_data import open_data
     from based_jax.evaluation import accuracy, held_out
 
-    unused = ["max_tokens", *SLICE_FLAGS] + ([] if values.data else ["length", "text_field"])
+    unused = ["max_tokens", *SLICE_FLAGS] + (
+        [] if values.data else ["length", "text_field", "format"]
+    )
     if flag := _given(values, *unused):
         raise UserError(f"--{flag} does nothing to this model's accuracy; drop it")
     if not values.data:
@@ -155,14 +158,18 @@ def _perplexity(values: flags.FlagValues, stored: "Stored", model: "TextModel") 
     paths = values.data or data.eval
     if not paths and (data.train or stored.run is None):
         raise UserError("this checkpoint has no held-out data of its own; give --data")
-    source = open_source(paths, tokenizer, text_field=data.text_field, held_out=True)
+    source = open_source(
+        paths, tokenizer, text_field=data.text_field, format=data.format, held_out=True
+    )
     sequences = Sequences(source, data, model.model.config.vocab_size, tokenizer.unscored_id)
     rows, members = HeldOut(sequences, tokenizer.eos_id, values.max_tokens), None
     if _given(values, *SLICE_FLAGS):
         if not (values.train_data or stored.run):
             raise UserError("the slice needs the text that the model learned; give --train_data")
-        field = (data if values.train_data else stored.data).text_field
-        training = open_source(values.train_data or data.train, tokenizer, text_field=field)
+        own = data if values.train_data else stored.data
+        training = open_source(
+            values.train_data or data.train, tokenizer, text_field=own.text_field, format=own.format
+        )
         members = RecallSlice(rows, training, values.slice_threshold)
     sizes = model.mesh, model.batch_size
     scores = breakdown(model.model, rows, tokenizer, *sizes, members, progress=hosts.is_first())
@@ -171,7 +178,8 @@ def _perplexity(values: flags.FlagValues, stored: "Stored", model: "TextModel") 
 
 def _data_config(values: flags.FlagValues, stored: "Stored", model: "TextModel") -> "DataConfig":
     field = values.text_field or stored.data.text_field
-    return dataclasses.replace(stored.data, length=model.length, text_field=field)
+    named = values.format or ("auto" if values.data else stored.data.format)
+    return dataclasses.replace(stored.data, length=model.length, text_field=field, format=named)
 
 
 def _shots(values: flags.FlagValues) -> list[int]:

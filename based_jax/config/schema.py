@@ -2,13 +2,17 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, Literal
 
 from based_jax import checks
 from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import Remat
 from based_jax.tasks.base import Task
 from pallas_kernels.errors import UserError
+
+Format = Literal[
+    "auto", "text", "jsonl", "csv", "tsv", "parquet", "fasta", "uint16", "uint32", "uint64"
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +31,8 @@ class DataConfig:
         length: the number of tokens in a training sequence.
         isolate_documents: keeps documents packed into one sequence from seeing each other.
         seed: fixes the order of the sequences, or a task's examples.
+        format: what `--format` sets: the format of the text, or the type of bare token ids.
+            With `auto`, each file's name gives it.
     """
 
     train: tuple[str, ...] = ()
@@ -40,9 +46,11 @@ class DataConfig:
     length: int = 2048
     isolate_documents: bool = False
     seed: int = 42
+    format: Format = "auto"
 
     def __post_init__(self) -> None:
         checks.at_least(1, self, "length")
+        checks.literals(self)
         if len(self.classes) == 1 or len(set(map(str, self.classes))) < len(self.classes):
             raise UserError(f"classes must be two or more, all different; not {self.classes}")
         if not all(0 < weight < math.inf for weight in self.weights):
@@ -125,7 +133,7 @@ class TrainConfig:
             A larger `model.vocab_size` adds rows to them.
         log_every: steps between rows of metrics.
         eval_every: steps between evaluations; if unset, only at the end.
-        eval_tokens: evaluates on at most this many held-out tokens; all if unset.
+        eval_tokens: evaluates on at most this many tokens of each held-out source; all if unset.
         stop_accuracy: ends a task's run once its validation accuracy is above this.
         checkpoint_every: steps between checkpoints. The last step is always saved.
         keep_checkpoints: how many of the newest to keep.

@@ -1,75 +1,52 @@
 """From files to documents. A text file is one document; other kinds have one a record."""
 
-import glob
-import os
 from collections.abc import Iterable, Iterator, Sequence
 
-import fsspec
 from etils import epath
 
-from based_jax import storage
-from based_jax.data import fasta, records
-from based_jax.data.text_files import Progress, suffix_of, text_blocks
+from based_jax import terminal
+from based_jax.config.schema import Format
+from based_jax.data import fasta, formats, records
+from based_jax.data.text_files import Progress, text_blocks
 from pallas_kernels.errors import UserError
-
-STORE_MANIFEST, STORE_PROGRESS = "tokens.json", "tokens.unfinished.json"
-
-
-def expand(patterns: Sequence[str]) -> list[epath.Path]:
-    """The files that paths, folders and globs name, in sorted order. A token store stays whole."""
-    paths = []
-    for pattern in patterns:
-        path = storage.resolve(pattern)
-        megatron = path.with_name(path.name + ".idx")
-        matches = [path] if path.exists() else [megatron] if megatron.exists() else _glob(path)
-        if not matches:
-            raise UserError(f"no data at {pattern}; check the path")
-        files = [file for match in matches for file in _walk(match)]
-        if not files:
-            raise UserError(f"{pattern} holds no text; give data that does")
-        paths += files
-    return paths
 
 
 def documents(
-    path: epath.Path, field: str, progress: Progress, regions: fasta.Regions | None = None
+    path: epath.Path,
+    field: str,
+    progress: Progress,
+    regions: fasta.Regions | None = None,
+    format: Format = "auto",
 ) -> Iterator[Iterable[str]]:
     """Each document, as blocks of text that must be read before the next document."""
-    suffix = suffix_of(path)
+    kind = formats.format_of(path, format)
     if regions is not None:
         yield from regions.cut(path, progress)
-    elif suffix in fasta.SUFFIXES:
+    elif kind == "fasta":
         yield from (blocks for _, blocks in fasta.records(path, progress))
-    elif suffix == "bed":
+    elif kind == "bed":
         raise UserError(f"{path} holds intervals, not text; give it to `based prepare` as --bed")
-    elif suffix == "parquet":
+    elif kind == "parquet":
         yield from ([text] for text in _parquet_texts(path, field))
         progress(path.stat().length)
-    elif suffix in records.JSON_SUFFIXES:
+    elif kind == "jsonl":
         for number, record in records.json_records(path, progress):
             yield [_record_text(record, field, path, number)]
-    elif suffix in records.CSV_SUFFIXES:
-        yield from (cells for _, cells in records.csv_fields(path, [[field]], progress))
+    elif kind in records.CSV_SUFFIXES:
+        yield from (cells for _, cells in records.csv_fields(path, [[field]], progress, kind))
     else:
+        if format != "text":
+            formats.check_is_plain(path)
         yield text_blocks(path, progress)
 
 
-def _glob(pattern: epath.Path) -> list[epath.Path]:
-    text = os.fspath(pattern)
-    if not storage.is_remote(pattern):
-        return [epath.Path(match) for match in sorted(glob.glob(text, recursive=True))]
-    filesystem, inner = fsspec.url_to_fs(text)
-    scheme = text.partition("://")[0]
-    return [epath.Path(f"{scheme}://{match}") for match in sorted(filesystem.glob(inner))]
-
-
-def _walk(path: epath.Path) -> Iterator[epath.Path]:
-    if not path.is_dir() or any((path / n).exists() for n in (STORE_MANIFEST, STORE_PROGRESS)):
-        yield path
-        return
-    for child in sorted(path.iterdir()):
-        if not child.name.startswith("."):
-            yield from _walk(child)
+def warn_of_unused_field(files: Sequence[epath.Path], field: str, format: Format) -> None:
+    kinds = {formats.format_of(file, format) for file in files}
+    if field != "text" and kinds.isdisjoint(formats.HAVE_FIELDS):
+        terminal.warn_once(
+            f"the text field {field!r} is not used, since {files[0]} is read as {min(kinds)}; "
+            "drop --text_field (data.text_field), or give the file's --format."
+        )
 
 
 def _record_text(record: dict, field: str, path: epath.Path, number: int) -> str:
@@ -101,4 +78,6 @@ def _parquet_texts(path: epath.Path, field: str) -> Iterator[str]:
                     raise UserError(f"{path}, row {row}: {column!r} holds no text; mend or drop it")
                 yield text
     except (pyarrow.ArrowException, OSError) as error:
+        if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+            raise  # The storage failed, and the file may be whole.
         raise UserError(f"{path} is not a whole Parquet file ({error}); fetch it again") from None

@@ -4,7 +4,6 @@ The head is the model's own: class c is the c-th spare row past the tokenizer's 
 an end-of-document token after the sequence.
 """
 
-import sys
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,9 +12,9 @@ import grain
 import numpy as np
 from etils import epath
 
-from based_jax import storage
+from based_jax import storage, terminal
 from based_jax.config.schema import Config, DataConfig
-from based_jax.data import records, text_files, tokenizers
+from based_jax.data import listing, records, text_files, tokenizers
 from based_jax.data.batches import Batch
 from based_jax.data.task_data import rows_of
 from based_jax.tasks.base import IGNORED, Examples
@@ -50,17 +49,22 @@ class LabelledData:
         train, _ = parts.pop("train")
         self.held_out = {split: examples for split, (examples, _) in parts.items()}
         self.truncated = {split: int(cut.sum()) for split, (_, cut) in parts.items()}
+        self.held_out_checksums = {split: _checksum(held) for split, held in self.held_out.items()}
         self._train, self._batch_size = train, config.train.batch_size
         self._order = grain.MapDataset.range(len(train.tokens)).seed(data.seed).shuffle().repeat()
         self.shapes = [(data.length, 1)]
         self.fingerprints = {
             "tokenizer": tokenizers.fingerprint(tokenizer),
-            "data": f"{zlib.crc32(train.tokens, zlib.crc32(train.labels)):08x}",
+            "data": _checksum(train),
         }
 
     def batch(self, step: int, rows: Sequence[int]) -> Batch:
         index: Any = [self._order[step * self._batch_size + row] for row in rows]
         return rows_of(Examples(*(x[index] for x in self._train)), range(len(index)))
+
+
+def _checksum(examples: Examples) -> str:
+    return f"{zlib.crc32(examples.tokens, zlib.crc32(examples.labels)):08x}"
 
 
 def read_examples(
@@ -85,7 +89,7 @@ def read_examples(
         tokens[row, :kept], truncated[row] = ids[:kept], kept < len(ids)
         labels[row, kept] = tokenizer.vocab_size + classes.index(str(label).strip())
     if count := truncated.sum():
-        print(f"WARNING: {count} sequences of {paths[0]} were cut to data.length.", file=sys.stderr)
+        terminal.warn(f"{count} sequences of {paths[0]} were cut to data.length.")
     return Examples(tokens, labels), truncated
 
 
@@ -93,11 +97,14 @@ def _entries(data: DataConfig, path: epath.Path, split: str) -> Iterator[tuple[A
     """A table's rows; or as Genomic Benchmarks has them, a folder for each class of a file each."""
     if not path.is_dir():
         fields = [[data.text_field, "sequence"], [data.label_field]]
-        yield from records.read_fields(path, fields)
+        yield from records.read_fields(path, fields, data.format)
         return
     part = path / ("train" if split == "train" else "test")
-    files = sorted((part if part.is_dir() else path).glob("*/*"))
-    files = [f for f in files if not f.name.startswith(".") and not f.parent.name.startswith(".")]
+    classes = [
+        inner for inner in listing.visible(part if part.is_dir() else path) if inner.is_dir()
+    ]
+    # A run's folder may lie among the classes, and then has nothing visible.
+    files = [file for folder in classes for file in listing.visible(folder)]
     if not files or any(file.is_dir() for file in files):
         raise UserError(f"{path} must hold a folder for each class, with a file for each sequence")
     yield from ((file, text_files.whole_text(file), file.parent.name) for file in files)

@@ -16,7 +16,8 @@ from etils import epath
 from tqdm import tqdm
 
 from based_jax import storage
-from based_jax.data import corpus, store, store_check, tokenizers
+from based_jax.config.schema import Format
+from based_jax.data import corpus, formats, listing, store, store_check, tokenizers
 from based_jax.data.fasta import Regions
 from based_jax.data.pieces import pieces
 from based_jax.data.text_files import Progress
@@ -43,6 +44,7 @@ def prepare(
     tokenizer: tokenizers.Tokenizer,
     *,
     text_field: str = "text",
+    format: Format = "auto",
     regions: Regions | None = None,
     shard_tokens: int = SHARD_TOKENS,
     wait: bool = False,
@@ -53,11 +55,11 @@ def prepare(
     """
     identity = {
         "tokenizer": tokenizers.fingerprint(tokenizer),
-        "inputs": inputs_fingerprint(files, text_field)
+        "inputs": inputs_fingerprint(files, text_field, format)
         + (regions.fingerprint() if regions else ""),
     }
     folder.mkdir(parents=True, exist_ok=True)
-    finished, unfinished = folder / corpus.STORE_MANIFEST, folder / corpus.STORE_PROGRESS
+    finished, unfinished = folder / store.MANIFEST, folder / store.PROGRESS
     with sole_writer(folder, wait=wait):
         manifest: dict[str, Any]
         if finished.exists() or unfinished.exists():
@@ -70,7 +72,8 @@ def prepare(
             if manifest["shards"]:
                 store_check.require_sound(begun, manifest)
         elif any(
-            p.name != LOCK_FILE and p.suffix != storage.PARTIAL_SUFFIX for p in folder.iterdir()
+            n != LOCK_FILE and not n.endswith(storage.PARTIAL_SUFFIX)
+            for n in listing.entries(folder)
         ):
             raise UserError(f"{folder} holds other files; use a new folder")
         else:
@@ -84,7 +87,9 @@ def prepare(
                 store.write_manifest(unfinished, manifest)
                 storage.write_atomically(folder / tokenizers.FILE_NAME, definition)
             try:
-                read = functools.partial(corpus.documents, field=text_field, regions=regions)
+                read = functools.partial(
+                    corpus.documents, field=text_field, regions=regions, format=format
+                )
                 _fill(folder, manifest, files, tokenizer, read, shard_tokens)
             except UserError:
                 if not manifest["shards"]:  # Nothing to keep, and the mend changes the inputs.
@@ -107,7 +112,9 @@ def prepare(
     }
 
 
-def inputs_fingerprint(files: Sequence[epath.Path], text_field: str) -> str:
+def inputs_fingerprint(
+    files: Sequence[epath.Path], text_field: str, format: Format = "auto"
+) -> str:
     """Of the files' names, sizes and times: enough to tell that they have not been touched."""
 
     def describe(path: epath.Path) -> tuple:
@@ -115,7 +122,11 @@ def inputs_fingerprint(files: Sequence[epath.Path], text_field: str) -> str:
             return str(path), (stat := path.stat()).length, stat.mtime
         return str(path), (local := os.stat(path)).st_size, local.st_mtime_ns
 
-    return hashlib.sha256(repr((text_field, *map(describe, files))).encode()).hexdigest()[:16]
+    # A format that only confirms the names changes nothing, so such a store still resumes.
+    named = [format] * any(formats.format_of(f, format) != formats.format_of(f) for f in files)
+    return hashlib.sha256(repr((text_field, *map(describe, files), *named)).encode()).hexdigest()[
+        :16
+    ]
 
 
 def _fill(
@@ -163,7 +174,7 @@ def _fill(
                 break
             manifest["shards"].append(shard)
             manifest["next"] = piece.after
-            store.write_manifest(folder / corpus.STORE_PROGRESS, manifest)
+            store.write_manifest(folder / store.PROGRESS, manifest)
     if not manifest["shards"]:
         raise UserError(f"{', '.join(map(str, files[:3]))} holds no text; give data that does")
 

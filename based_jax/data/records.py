@@ -50,10 +50,14 @@ def json_records(
         yield number, record
 
 
-def read_fields(path: epath.Path, fields: Fields) -> list[Any]:
+def read_fields(path: epath.Path, fields: Fields, format: str = "auto") -> list[Any]:
     """For each record, a tuple of its place in the file and its values of `fields`."""
-    read = _json_fields if text_files.suffix_of(path) in JSON_SUFFIXES else csv_fields
-    rows = [(f"{path}, line {number}", *values) for number, values in read(path, fields)]
+    if format not in ("auto", "jsonl", *CSV_SUFFIXES):
+        raise UserError(f"{path} must be a table; give --format as jsonl, csv or tsv")
+    kind = text_files.suffix_of(path) if format == "auto" else format
+    is_json = kind in JSON_SUFFIXES
+    found = _json_fields(path, fields) if is_json else csv_fields(path, fields, kind=kind)
+    rows = [(f"{path}, line {number}", *values) for number, values in found]
     if not rows:
         raise UserError(f"{path} holds no records; give data that does")
     return rows
@@ -78,7 +82,10 @@ class _Header(NamedTuple):
 
 
 def csv_fields(
-    path: epath.Path, fields: Fields, progress: text_files.Progress = text_files.no_progress
+    path: epath.Path,
+    fields: Fields,
+    progress: text_files.Progress = text_files.no_progress,
+    kind: str = "csv",
 ) -> Iterator[tuple[int, list[Any]]]:
     """Each row's first line's number, and its cells for `fields`."""
     csv.field_size_limit(text_files.MAX_RECORD_CHARACTERS)
@@ -86,7 +93,7 @@ def csv_fields(
     lines, ahead = itertools.tee(
         line.removeprefix("\ufeff") + "\n" for line in text_files.lines(path, progress)
     )
-    header = _find_header(path, ahead, fields)
+    header = _find_header(path, ahead, fields, "\t" if kind == "tsv" else SEPARATORS)
     del ahead  # Or `tee` would keep every line for it.
     reader = csv.reader(itertools.islice(lines, header.number, None), strict=True, **header.dialect)
     number = header.number + 1
@@ -113,11 +120,19 @@ def _check_row(cells: list[str], header: _Header) -> None:
         raise csv.Error("a quoted cell seems to hold whole rows")
 
 
-def _find_header(path: epath.Path, lines: Iterator[str], fields: Fields) -> _Header:
+def _find_header(
+    path: epath.Path, lines: Iterator[str], fields: Fields, separators: str
+) -> _Header:
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-    readings = (_as_header(path, *line, fields) for line in itertools.islice(filled, HEADER_WITHIN))
+    first = list(itertools.islice(filled, HEADER_WITHIN))
+    readings = (_as_header(path, *line, fields, separators) for line in first)
     found = [header for header in readings if header]
     if not found:
+        if first and first[0][1].startswith('{"'):
+            raise UserError(
+                f"{path} begins as JSON Lines, not as a table; name it .jsonl, or for --data "
+                "give --format=jsonl"
+            )
         wanted = " and ".join(" or ".join(names) for names in fields)
         raise UserError(
             f"{path} has no header with {wanted} in its first {HEADER_WITHIN} lines; add one"
@@ -131,10 +146,12 @@ def _find_header(path: epath.Path, lines: Iterator[str], fields: Fields) -> _Hea
     return fullest
 
 
-def _as_header(path: epath.Path, number: int, line: str, fields: Fields) -> _Header | None:
+def _as_header(
+    path: epath.Path, number: int, line: str, fields: Fields, separators: str
+) -> _Header | None:
     """Split at the separator that gives the most cells."""
     found = []
-    for separator in "\t" if text_files.suffix_of(path) == "tsv" else SEPARATORS:
+    for separator in separators:
         dialect: Any = {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
         cells = next(csv.reader([line], **dialect))
         keys = [find(names, cells, f"{path}, line {number}") for names in fields]

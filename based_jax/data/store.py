@@ -17,11 +17,11 @@ from etils import epath
 
 from based_jax import storage
 from based_jax.data import tokenizers
-from based_jax.data.corpus import STORE_MANIFEST
-from based_jax.data.token_files import ArrayFile, Joined, TokenFile
+from based_jax.data.token_files import ArrayFile, IndexedTokens, Joined
 from pallas_kernels.errors import UserError
 
 FORMAT, FORMAT_VERSION = "based-jax token store", 2
+MANIFEST, PROGRESS = "tokens.json", "tokens.unfinished.json"
 OFFSET_TYPE = "<u8"
 SEAL = "manifest_crc32"
 
@@ -66,11 +66,11 @@ def read_manifest(path: epath.Path) -> dict[str, Any]:
     return manifest
 
 
-def open_store(folder: epath.Path, tokenizer: tokenizers.Tokenizer) -> Joined:
-    """Reads only the manifest; shards are opened as they are needed."""
-    if not (folder / STORE_MANIFEST).exists():
+def open_store(folder: epath.Path, tokenizer: tokenizers.Tokenizer, hold: bool = False) -> Joined:
+    """Reads only the manifest. With `hold`, the shards stay readable if they are deleted."""
+    if not (folder / MANIFEST).exists():
         raise UserError(f"the store {folder} is unfinished; run its `based prepare` again")
-    manifest = read_manifest(folder / STORE_MANIFEST)
+    manifest = read_manifest(folder / MANIFEST)
     if manifest["tokenizer"] != tokenizers.fingerprint(tokenizer):
         raise UserError(
             f"{folder} was prepared with another tokenizer; prepare it with this one, "
@@ -84,7 +84,10 @@ def open_store(folder: epath.Path, tokenizer: tokenizers.Tokenizer) -> Joined:
         if not storage.is_remote(folder):  # Cheap here, and better now than hours into a run.
             _check_size(ids)
             _check_size(starts)
-        shards.append(TokenFile(ids, starts))
+        if hold:
+            ids.hold()
+            starts.hold()
+        shards.append(IndexedTokens(ids, starts))
     return Joined(shards, f"{sum(map(len, shards))}:{manifest['crc32']}")
 
 

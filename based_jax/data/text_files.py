@@ -6,12 +6,13 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import IO, Any
 
 import zstandard
 from etils import epath
 
+from based_jax.data.binary_files import HEAD_BYTES, refuse_known_kind
 from pallas_kernels.errors import UserError
 
 BLOCK_BYTES = 1 << 18
@@ -34,29 +35,37 @@ def no_progress(count: int) -> None:
     pass
 
 
-def text_blocks(path: epath.Path, progress: Progress = no_progress) -> Iterator[str]:
+def text_blocks(path: epath.Path, progress: Progress = no_progress) -> Generator[str, None, None]:
     """The file's text, a block at a time, with its whitespace untouched."""
-    decoder, line = None, 1
+    decoder, line, head = None, 1, b""
     with contextlib.closing(_byte_blocks(path, progress)) as blocks:
         for block in blocks:
             if decoder is None:
                 marks = (name for mark, name in _MARKS.items() if block.startswith(mark))
-                encoding = next(marks, "utf-8-sig")
+                encoding, head = next(marks, "utf-8-sig"), block[:HEAD_BYTES]
                 decoder = codecs.getincrementaldecoder(encoding)()
             try:
                 text = decoder.decode(block, final=not block)
             except UnicodeDecodeError as error:
+                refuse_known_kind(path, head)
                 line += error.object[: error.start].count(b"\n")
+                if encoding == "utf-8-sig" and b"\0" in head:
+                    raise _binary(path, 1 + head.count(b"\n", 0, head.index(0))) from None
                 name = encoding.removesuffix("-sig").upper()
                 raise UserError(f"{path}, line {line}: not {name} text; save it as UTF-8") from None
             if "\0" in text:
+                refuse_known_kind(path, head)
                 line += text.count("\n", 0, text.index("\0"))
-                raise UserError(
-                    f"{path}, line {line}: a NUL byte, so this is binary, or UTF-16 with no "
-                    "byte-order mark; leave it out, or save it as UTF-8"
-                )
+                raise _binary(path, line)
             line += text.count("\n")
             yield text
+
+
+def _binary(path: epath.Path, line: int) -> UserError:
+    return UserError(
+        f"{path}, line {line}: a NUL byte, so this is binary, or UTF-16 with no byte-order mark; "
+        "leave it out, save such text as UTF-8, or for token ids give --format"
+    )
 
 
 def suffix_of(path: epath.Path) -> str:

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 import grain
 
+from based_jax import storage
 from based_jax.config.schema import Config
 from based_jax.data import tokenizers
-from based_jax.data.batches import Batch, HeldOut, Sequences, stack, training_rows
+from based_jax.data.batches import Batch, stack, training_rows
+from based_jax.data.held_out_sets import open_sets
 from based_jax.data.labelled import LabelledData
+from based_jax.data.parallel import read_each
 from based_jax.data.sources import open_source
 from based_jax.data.task_data import TaskData
 from pallas_kernels.errors import UserError
@@ -30,7 +33,10 @@ class TextData:
                 "give one for each --data"
             )
         groups = [(path,) for path in data.train] if data.weights else [data.train]
-        sources = [open_source(paths, tokenizer, text_field=data.text_field) for paths in groups]
+        sources = [
+            open_source(paths, tokenizer, text_field=data.text_field, format=data.format)
+            for paths in groups
+        ]
         streams = [
             training_rows(source, data, vocab_size, tokenizer.unscored_id) for source in sources
         ]
@@ -44,17 +50,21 @@ class TextData:
 
         self.shapes = [(data.length, data.length)]
         """For each step of an epoch, the tokens and the labels in a row."""
-        self._batch_size, self.held_out = config.train.batch_size, {}
-        for split, paths in ("validation", data.eval), ("test", data.test):
-            if paths or (split == "validation" and not data.train):
-                source = open_source(paths, tokenizer, text_field=data.text_field, held_out=True)
-                sequences = Sequences(source, data, vocab_size, tokenizer.unscored_id)
-                self.held_out[split] = HeldOut(
-                    sequences, tokenizer.eos_id, config.train.eval_tokens
-                )
+        self._batch_size = config.train.batch_size
+        self._remote = any(map(storage.is_remote, data.train))
+        sets = {
+            split: open_sets(paths, tokenizer, data, vocab_size, config.train.eval_tokens)
+            for split, paths in (("validation", data.eval), ("test", data.test))
+            if paths or (split == "validation" and not data.train)
+        }
+        self.held_out = {split: found.joined for split, found in sets.items()}
+        self.held_out_by_name = {split: found.named for split, found in sets.items()}
+        self.held_out_checksums = {split: found.checksum for split, found in sets.items()}
+        """Apart from `fingerprints`, since held-out data may change between sittings."""
 
     def batch(self, step: int, rows: Sequence[int]) -> Batch:
-        return stack([self.stream[step * self._batch_size + row] for row in rows])
+        places = (step * self._batch_size + row for row in rows)
+        return stack(read_each(self.stream.__getitem__, places, self._remote))
 
 
 TrainingData = TextData | TaskData | LabelledData

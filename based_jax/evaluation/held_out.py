@@ -9,7 +9,7 @@ from based_jax.data.labelled import LabelledData
 from based_jax.data.task_data import TaskData
 from based_jax.data.training_data import TrainingData
 from based_jax.evaluation.accuracy import accuracy, class_scores, predict
-from based_jax.evaluation.perplexity import perplexity
+from based_jax.evaluation.perplexity import perplexity, summarise
 from based_jax.model.language_model import LanguageModel
 
 
@@ -20,7 +20,7 @@ def held_out_scores(
     mesh: Mesh,
     settings: TrainConfig,
 ) -> dict[str, Any]:
-    """Empty if the run has no such data."""
+    """Empty if the run has no such data. Each of several texts also has `loss/NAME` and so on."""
     rows = settings.batch_size // settings.microbatches
     if isinstance(data, TaskData):
         return accuracy(model, data, split, mesh, rows)
@@ -29,4 +29,11 @@ def held_out_scores(
     if isinstance(data, LabelledData):
         examples = data.held_out[split]
         return class_scores(examples, *predict(model, examples, mesh, rows), data.truncated[split])
-    return perplexity(model, data.held_out[split], mesh, rows)
+    named = data.held_out_by_name[split]
+    each = {name: perplexity(model, text, mesh, rows) for name, text in named.items()}
+    if each and settings.eval_tokens:  # End to end, the first could use up the limit.
+        total = sum(scores["loss"] * scores["tokens"] for scores in each.values())
+        whole = summarise(total, sum(scores["tokens"] for scores in each.values()))
+    else:
+        whole = perplexity(model, data.held_out[split], mesh, rows)
+    return whole | {f"{key}/{name}": x for name in each for key, x in each[name].items()}

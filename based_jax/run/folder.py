@@ -29,6 +29,7 @@ FREE_KEYS = (
     "data.train",
     "data.eval",
     "data.test",
+    "data.format",
     "examples.test*",
     "data.tokenizer",
     "train.steps",

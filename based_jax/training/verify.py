@@ -9,7 +9,7 @@ from etils import epath
 
 from based_jax import storage
 from based_jax.config.schema import Config, MeshConfig
-from based_jax.data import corpus, store, tokenizers
+from based_jax.data import store, tokenizers
 from based_jax.data.store_check import Finding, check_store
 from based_jax.mesh import make_mesh
 from based_jax.run import checkpoints, folder
@@ -23,7 +23,7 @@ from pallas_kernels.errors import UserError
 def verify(path: epath.Path) -> tuple[str, list[Finding]]:
     """What kind of thing it is, and the state of each of its parts."""
     names = {child.name for child in storage.children(path)} if path.is_dir() else set()
-    if names & {corpus.STORE_MANIFEST, corpus.STORE_PROGRESS, "00000.tokens"}:
+    if names & {store.MANIFEST, store.PROGRESS, "00000.tokens"}:
         return "token store", _check_store(path, names)
     if {"checkpoints", "config.yaml"} <= names or (
         folder.MANIFEST in names and storage.is_manifest(path / folder.MANIFEST, folder.FORMAT)
@@ -33,14 +33,14 @@ def verify(path: epath.Path) -> tuple[str, list[Finding]]:
 
 
 def _check_store(path: epath.Path, names: set[str]) -> list[Finding]:
-    name = next((n for n in (corpus.STORE_MANIFEST, corpus.STORE_PROGRESS) if n in names), None)
+    name = next((n for n in (store.MANIFEST, store.PROGRESS) if n in names), None)
     if name is None:
-        return [Finding(corpus.STORE_MANIFEST, "damaged", "it is missing")]
+        return [Finding(store.MANIFEST, "damaged", "it is missing")]
     try:
         findings = check_store(path / name, store.read_manifest(path / name))
     except store.Damaged:
         return [Finding(name, "damaged", "it is not a whole manifest, so nothing else is checked")]
-    if name == corpus.STORE_PROGRESS:
+    if name == store.PROGRESS:
         findings.append(
             Finding("later shards", "unchecked", "run its `based prepare` to finish it")
         )

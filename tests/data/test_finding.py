@@ -1,0 +1,199 @@
+"""Which files a path names, and in what format they are read."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import shutil
+import tarfile
+import zipfile
+
+import numpy as np
+import pyarrow
+import pytest
+from pyarrow import feather
+
+from based_jax import terminal
+from based_jax.data.sources import open_source
+from based_jax.data.tokenizers import ByteTokenizer
+from based_jax.run import folder
+from pallas_kernels.errors import UserError
+from tests.cli.commands import based, mistake
+from tests.data.test_prepare import LINES, TEXTS, WANT, parquet_bytes
+from tests.data.test_verify import STORED
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    terminal.warn_once.cache_clear()
+
+
+def write(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def ids(*paths, **options):
+    source = open_source(list(map(str, paths)), ByteTokenizer(), **options)
+    return source.tokens(0, len(source)).tolist()
+
+
+def text(*paths, **options):
+    return "".join("|" if i == 256 else chr(i) for i in ids(*paths, **options))
+
+
+def refusal(*paths, **options):
+    with pytest.raises(UserError) as caught:
+        ids(*paths, **options)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("pattern", ["g", "g/*", "g/**", "g/**/", "g/**/*", "g/**/**/*.txt", "**"])
+def test_a_glob_counts_each_file_once(pattern, tmp_path):
+    write(tmp_path, {"g/a.txt": "a", "g/s/b.txt": "b", "g/s/t/c.txt": "c"})
+    assert text(pattern) == "a|b|c|"
+
+
+@pytest.mark.parametrize("name", ["d[1]", "d*", "d?", "[d]1"])
+def test_a_folders_name_is_not_a_pattern(name, tmp_path, monkeypatch):
+    write(tmp_path, {f"{name}/a.txt": "a", f"{name}/b.txt": "b", "d1/a.txt": "wrong"})
+    assert text(name) == text(f"{name}/*.txt") == text(f"{name}/[ab].txt") == "a|b|"
+    monkeypatch.chdir(name)
+    assert text("*.txt") == "a|b|"
+
+
+@pytest.mark.parametrize("place", ["d", "d/sub", "d/new"])
+@pytest.mark.parametrize("result", ["run", "export", "sweep", "cut_sweep"])
+def test_our_results_are_not_data(result, place, tmp_path, capsys):
+    write(tmp_path, {"d/a.jsonl": '{"text": "a"}', "d/sub/b.jsonl": '{"text": "b"}'})
+    shutil.copytree(STORED / "v1" / result, place, dirs_exist_ok=True)
+    if result == "cut_sweep":
+        (tmp_path / place / "rows.jsonl").unlink()
+    for pattern in "d", "d/*", "d/**/*", "d/**/*.json*":
+        assert text(pattern) == "a|b|"
+    assert "left out" in capsys.readouterr().err
+
+
+def test_all_that_a_run_writes_is_left_out_but_only_beside_its_manifest(tmp_path):
+    write(tmp_path, {f"d/{name}": '{"text": "x"}' for name in (*folder.CONTENTS, "run.json")})
+    write(tmp_path, {"d/z.txt": "z"})
+    assert text("d", format="text").count("|") == len(folder.CONTENTS) + 2
+    shutil.copy(STORED / "v1/run/run.json", "d")
+    assert text("d") == "z|"
+
+
+def test_a_store_beside_its_text_is_refused_and_a_folder_of_stores_is_read(tmp_path):
+    write(tmp_path, {"d/a.txt": "a"})
+    for _ in range(2):
+        assert based("prepare", "--input=d/**/*", "--output=d/store")["documents"] == 1
+    assert "a folder of its own" in mistake("prepare", "--input=d", "--output=d")
+    assert "count twice" in refusal("d")
+    assert text("d/*.txt") == text("d/store") == "a|"
+    (tmp_path / "d/a.txt").unlink()
+    assert text("d") == text("d/**/*") == "a|"
+
+
+CSV = "id,text\n1,a\n2,b\n"
+
+
+@pytest.mark.parametrize(
+    "name, content, named, want",
+    [
+        ("a.jl", LINES, "jsonl", WANT),
+        ("a.jsonlines", ("\r\n" + LINES).encode("utf-16"), "jsonl", WANT),
+        ("a.jsonl-00000-of-00004", LINES, "jsonl", WANT),
+        ("part-00000.gz", gzip.compress(LINES.encode()), "jsonl", WANT),
+        ("a.csv-00000-of-00002", CSV, "csv", [97, 256, 98, 256]),
+        ("a.tsv.1", CSV.replace(",", "\t"), "tsv", [97, 256, 98, 256]),
+        ("a.pq", parquet_bytes(TEXTS), "parquet", WANT),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
+)
+def test_records_under_another_name_need_the_flag(name, content, named, want, tmp_path):
+    write(tmp_path, {name: content})
+    assert f"--format={named}" in mistake("prepare", f"--input={name}", "--output=store")
+    based("prepare", f"--input={name}", "--output=store", f"--format={named}")
+    assert ids("store") == ids(name, format=named) == want
+    assert "other inputs" in mistake("prepare", f"--input={name}", "--output=store")
+
+
+def test_contents_never_choose_a_format(tmp_path, capsys):
+    line = json.dumps({"text": "a"})
+    write(tmp_path, {"a.jl": line, "a.txt": line, "b.log": line + "\nprose", "c": "PAR1 {"})
+    assert text("a.jl", format="text") == line + "|"
+    assert "--format=jsonl" in refusal("a.jl")
+    assert text("b.log", "c") == line + "\nprose|PAR1 {|" and not capsys.readouterr().err
+    assert text("a.txt") == line + "|" and "--format=jsonl" in capsys.readouterr().err
+
+
+def test_a_readme_beside_shards_is_named_and_the_flag_leaves_it_out(tmp_path, capsys):
+    write(tmp_path, {"d/README.md": "r", "d/a.jsonl": '{"text": "a"}'})
+    assert text("d") == "r|a|" and "1 as text (README.md)" in capsys.readouterr().err
+    assert text("d", format="jsonl") == "a|" and "README.md" in capsys.readouterr().err
+
+
+def test_an_unused_text_field_is_named(tmp_path, capsys):
+    write(tmp_path, {"a.txt": "a", "b.jsonl": '{"body": "b"}'})
+    assert text("a.txt", "b.jsonl", text_field="body") == "a|b|" and not capsys.readouterr().err
+    based("prepare", "--input=a.txt", "--output=store", "--text_field=body")
+    assert "'body' is not used" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+def test_wide_bare_ids_need_the_flag(bits, tmp_path):
+    want = np.random.default_rng(0).integers(257, size=2000)
+    for name in "a.bin", "a.ids":
+        want.astype(f"<u{bits // 8}").tofile(name)
+    write(tmp_path, {"b.txt": "b"})
+    assert f"--format=uint{bits}" in refusal("a.bin") and "--format" in refusal("a.ids")
+    assert ids("a.bin", "a.ids", "b.txt", format=f"uint{bits}") == [*want, *want, 98, 256]
+    assert len(ids("a.bin", format="uint16")) == 2000 * bits // 16
+
+
+def test_eval_takes_the_flag():
+    np.arange(1, 41, dtype="<u4").tofile("a.bin")
+    command = ["eval", f"--checkpoint={STORED / 'v1/run'}", "--data=a.bin"]
+    assert "--format=uint32" in mistake(*command)
+    assert based(*command, "--format=uint32")["tokens"] == 40
+
+
+def saved(save):
+    save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def zipped(file):
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("a.jsonl", LINES)
+
+
+def tarred(file):
+    with tarfile.open(fileobj=file, mode="w:gz") as archive:
+        archive.addfile(tarfile.TarInfo("a.txt"))
+
+
+def streamed(file):
+    with pyarrow.ipc.new_stream(file, TABLE.schema) as writer:
+        writer.write_table(TABLE)
+
+
+TABLE = pyarrow.table({"text": TEXTS})
+UNREAD = {
+    "a.jsonl.xz": (lzma.compress(LINES.encode()), "xz; decompress"),
+    "a.txt.bz2": (bz2.compress(LINES.encode()), "bzip2; decompress"),
+    "a.zip": (saved(zipped), "zip archive; unpack"),
+    "a.tar.gz": (saved(tarred), "tar archive; unpack"),
+    "a.npy": (saved(lambda file: np.save(file, np.arange(9))), "NumPy array; write"),
+    "npy.bin": (saved(lambda file: np.save(file, np.arange(9, dtype="<u2"))), "NumPy array"),
+    "a.arrow": (saved(streamed), "Arrow file; save it as Parquet"),
+    "a.feather": (saved(lambda file: feather.write_feather(TABLE, file)), "Arrow file"),
+}
+
+
+@pytest.mark.parametrize("name", UNREAD)
+def test_a_kind_that_is_not_read_gets_true_advice(name, tmp_path):
+    write(tmp_path, {name: UNREAD[name][0]})
+    assert UNREAD[name][1] in refusal(name) and "UTF-8" not in refusal(name)
