@@ -1,6 +1,7 @@
 import atexit
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
@@ -34,3 +35,9 @@ def bucket(emulator):
     yield emulator
     emulator.delay, emulator.failure = 0, lambda method, target: None
     emulator.requests.clear()
+
+
+@pytest.fixture(autouse=True)
+def no_pauses_between_retries(monkeypatch):
+    if checkpoints := sys.modules.get("based_jax.run.checkpoints"):
+        monkeypatch.setattr(checkpoints, "PAUSES_SECONDS", (0, 0))
