@@ -18,6 +18,11 @@ def case(name, dtype):
     return pytest.param(name, dtype, marks=[pytest.mark.triton] if name == "triton" else [])
 
 
+def on_tpu(*parameters):
+    """A case that goes through the TPU compiler."""
+    return pytest.param(*parameters, marks=pytest.mark.libtpu)
+
+
 def options(operation, name):
     """Keywords that run a back end: on its own hardware if present, else interpreted."""
     if name not in operation.fused:

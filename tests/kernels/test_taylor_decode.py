@@ -21,7 +21,7 @@ from pallas_kernels.taylor import hopper, reference
 from pallas_kernels.taylor.api import TAYLOR
 from pallas_kernels.taylor.features import zero_moments
 from pallas_kernels.taylor.tpu.decode import stored_order
-from tests.kernels.backends import TOLERANCE, assert_close, normal, options
+from tests.kernels.backends import TOLERANCE, assert_close, normal, on_tpu, options
 
 
 def tokens(seed, batch, length, heads, value_dim, dtype):
@@ -81,7 +81,7 @@ def compile_step(target, batch, value_dim):
 
 
 @pytest.mark.compilers
-@pytest.mark.parametrize("target", ["v5e:2x2", "v5p:2x2x1", "v6e:2x2", "h100"])
+@pytest.mark.parametrize("target", [*map(on_tpu, ["v5e:2x2", "v5p:2x2x1", "v6e:2x2"]), "h100"])
 @pytest.mark.parametrize("batch, value_dim", [(8, 64), (8, 112), (128, 112)])
 def test_a_donated_state_is_not_copied(target, batch, value_dim):
     program = compile_step(target, batch, value_dim)
@@ -104,7 +104,7 @@ def test_hopper_fits_several_states_without_spills(value_dim, blocks):
 
 
 @pytest.mark.compilers
-@pytest.mark.parametrize("target, name", [("v5e:2x2", "tpu"), ("h100", "hopper")])
+@pytest.mark.parametrize("target, name", [on_tpu("v5e:2x2", "tpu"), ("h100", "hopper")])
 def test_compiles_under_vmap(target, name):
     def step(moments, *arrays):
         return TAYLOR.load(name).attend(*arrays, moments, None, None)

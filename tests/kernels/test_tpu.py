@@ -134,6 +134,7 @@ def compile_both_passes(target, length, value_dim, dtype, extras):
 
 
 @pytest.mark.compilers
+@pytest.mark.libtpu
 @pytest.mark.parametrize("target", ["v5e:2x2", "v5p:2x2x1", "v6e:2x2"])
 @pytest.mark.parametrize("value_dim", [64, 112])
 @pytest.mark.parametrize("extras", ["", "state documents decay", "precise state documents decay"])
@@ -142,6 +143,7 @@ def test_compiles(target, value_dim, extras):
 
 
 @pytest.mark.compilers
+@pytest.mark.libtpu
 @pytest.mark.parametrize(
     "length, value_dim, dtype, extras",
     [
@@ -156,6 +158,7 @@ def test_compiles_at_the_edges(length, value_dim, dtype, extras):
 
 
 @pytest.mark.compilers
+@pytest.mark.libtpu
 def test_bundles_stay_within_budget(pytestconfig):
     # Counting needs a fresh libtpu. It drives no chip, so it may load beside this process's.
     program = "import json, experiments.kernel_report.tpu as t; print(json.dumps(t.rows()))"

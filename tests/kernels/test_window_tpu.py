@@ -98,6 +98,7 @@ def test_the_type_alone_decides_the_precision(dtype, default):
 
 
 @pytest.mark.compilers
+@pytest.mark.libtpu
 @pytest.mark.parametrize(
     "target, length, window, dim, dtype",
     [
@@ -113,6 +114,7 @@ def test_compiles(target, length, window, dim, dtype):
 
 
 @pytest.mark.compilers
+@pytest.mark.libtpu
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("kv_heads, slots, dim", [(16, 64, 64), (4, 2000, 70)])
 def test_a_decoding_loop_does_not_copy_the_ring(target, kv_heads, slots, dim):

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from tests.kernels.backends import on_tpu
+
 pytestmark = pytest.mark.compilers
 # One layer of each kind from the 1.3B model: the rest would only repeat them.
 SHALLOW = ["--config=based_1b", "--set", "model.depth=3"]
@@ -19,7 +21,7 @@ def describe(*args):
 @pytest.mark.parametrize(
     "target, settings, kernel",
     [
-        (
+        on_tpu(
             "v5e:4x4",
             ["mesh.fsdp=4", "mesh.tensor=2", "mesh.sequence=2", "train.batch_size=16"],
             "tpu",
@@ -47,6 +49,7 @@ def test_a_bad_mesh_is_warned_of():
     assert any("waits for collectives" in w for w in warnings)
 
 
+@pytest.mark.libtpu
 def test_an_overflow_is_reported():
     report = describe(*SHALLOW, "model.depth=1", "train.batch_size=2048", "--target=v5e:2x2")
     assert report["fits"] is False
