@@ -47,5 +47,6 @@ def plain_log_labels(axis: Any) -> None:
 
 def save_figure(figure: Figure, path: str | os.PathLike) -> None:
     image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=130)
+    # By this name a later command knows that the file is ours to replace.
+    figure.savefig(image, format="png", dpi=130, metadata={"Software": "based-jax"})
     storage.write_atomically(storage.resolve(path), image.getvalue())

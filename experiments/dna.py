@@ -25,7 +25,7 @@ from based_jax.training.sweeps.identity import run_id
 from based_jax.training.sweeps.plots import draw_sweep
 from based_jax.training.sweeps.rows import Row
 from based_jax.training.sweeps.runner import Point, Sweep
-from experiments import sweep_program
+from experiments import program, sweep_program
 from pallas_kernels.errors import UserError
 
 SHARES = {"train": (0, 0.9), "valid": (0.9, 0.95), "test": (0.95, 1)}
@@ -127,7 +127,7 @@ def split_each_record(genome: epath.Path, workdir: epath.Path) -> epath.Path:
         for split, (start, end) in SHARES.items()
         if int(start * size) < int(end * size)
     ]
-    storage.write_atomically(workdir / "splits.bed", "".join(lines))
+    program.write_input(workdir / "splits.bed", "".join(lines))
     return workdir / "splits.bed"
 
 
@@ -152,7 +152,7 @@ def classifier(pretrained: Config, values: flags.FlagValues, *changes: str) -> C
 def fine_tune(row: Row, values: flags.FlagValues, workdir: epath.Path) -> Row:
     """Scored on the data's own test part, or if it has none, on the tenth that was held out."""
     pretrained, name = from_fields(Config, row["config"]), row["point"]["preset"]
-    weights = str(workdir / "runs" / run_id(pretrained))
+    weights = str(workdir / "runs" / row.get("run", run_id(pretrained)))
     config = classifier(pretrained, values, f"train.init_from={json.dumps(weights)}")
     trainer, data = Trainer(config, make_mesh(config.mesh)), LabelledData(config)
     model, report = sitting(trainer, data, RunFolder(workdir / f"classifier-{name}"))

@@ -199,7 +199,10 @@ def draw(rows: list[Row], workdir: epath.Path) -> None:
         cells = [columns, ["---"] * len(columns)]
         cells += [[line.get(name, "diverged") for name in columns] for line in lines]
         text = "".join(f"| {' | '.join(line)} |\n" for line in cells)
-        storage.write_atomically(workdir / f"table{table}.md", text)
+        path = workdir / f"table{table}.md"
+        if path.exists() and not path.read_bytes().startswith(f"| {columns[0]} |".encode()):
+            raise UserError(f"{path} is not our table; move it, and run the command again")
+        storage.write_atomically(path, text)
 
 
 def _line(seeds: list[Row]) -> dict[str, str]:

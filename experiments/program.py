@@ -9,6 +9,8 @@ from etils import epath
 
 from based_jax import storage
 from based_jax.cli.main import run_program
+from based_jax.data import own_files
+from pallas_kernels.errors import UserError
 
 FORMAT, FORMAT_VERSION = "based-jax results", 1
 Result = dict[str, Any]
@@ -17,6 +19,14 @@ Result = dict[str, Any]
 def define_text(values: flags.FlagValues) -> None:
     flags.DEFINE_string("data", None, "Text to train on.", values, required=True)
     flags.DEFINE_string("eval_data", None, "Held-out text.", values, required=True)
+
+
+def write_input(path: epath.Path, text: str) -> None:
+    """Writes a file that an experiment makes for itself, and replaces no other."""
+    if not path.exists() or own_files.declares(path.parent / "results.json", "results"):
+        storage.write_atomically(path, text)
+    elif path.read_bytes() != text.encode():
+        raise UserError(f"{path} is already there with other contents; use another --workdir")
 
 
 def main(
@@ -36,6 +46,8 @@ def main(
 
     def run_and_store(values: flags.FlagValues) -> Result:
         workdir = storage.resolve(values.workdir)
+        own_files.check_replaceable(workdir / "results.json", "results")
+        own_files.check_plot_replaceable(workdir / f"{name}.png")
         workdir.mkdir(parents=True, exist_ok=True)
         result = {"scale": values.scale, **run(values, workdir)}
         storage.write_manifest(workdir / "results.json", FORMAT, FORMAT_VERSION, result)

@@ -63,8 +63,8 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     scale = SCALES[values.scale]
     corpus, tokenizer = workdir / "passages.txt", workdir / "tokenizer.json"
     lines = passages(scale, scale.steps * scale.batch_size, shortest=2, seed=0)
-    corpus.write_text("".join(" ".join(map(str, line)) + "\n" for line in lines))
-    tokenizer.write_text(numerals(WORDS).to_json())
+    program.write_input(corpus, "".join(" ".join(map(str, line)) + "\n" for line in lines))
+    program.write_input(tokenizer, numerals(WORDS).to_json())
     held_out = jax.numpy.asarray(passages(scale, 256, shortest=scale.passage, seed=1))
     length = held_out.shape[1]
     repeat = slice(scale.passage - 1, length - 1)

@@ -9,11 +9,13 @@ from etils import epath
 
 from based_jax import storage
 from based_jax.cli import common
+from based_jax.data.own_files import check_plot_replaceable
 from based_jax.data.training_data import open_data
 from based_jax.mesh import make_mesh
 from based_jax.training.metrics import Work
 from based_jax.training.step import Trainer
 from based_jax.training.sweeps import rows as sweep_rows
+from based_jax.training.sweeps.plots import SWEEP_PLOT, draw_sweep
 from based_jax.training.sweeps.rows import Row
 from based_jax.training.sweeps.runner import Point, Sweep
 from experiments import program
@@ -41,6 +43,8 @@ def main(
     def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
         if values.cost:
             return cost(plan(values))
+        if draw is draw_sweep:
+            check_plot_replaceable(workdir / SWEEP_PLOT)
         if values.rows:
             rows, finished = sweep_rows.read_rows(storage.resolve(values.rows)), True
         else:

@@ -27,8 +27,9 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> dict[str, Any]:
-    from based_jax import storage
+    from based_jax import hosts, storage
     from based_jax.config.loading import load_config
+    from based_jax.data.own_files import check_plot_replaceable
     from based_jax.training.sweeps import plots, rows, runner
 
     points = [
@@ -42,6 +43,7 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
     rates, seeds = _numbers(values, "rates", float), _numbers(values, "seeds", int)
     common.connect_hosts(values)
     workdir = storage.resolve(values.workdir)
+    hosts.on_first(lambda: check_plot_replaceable(workdir / plots.SWEEP_PLOT))
     sweep = runner.Sweep(points, rates, seeds)
     results, finished = sweep.run(workdir, values.index, values.count, values.together)
     rows.publish(results, workdir, plots.draw_sweep)

@@ -1,4 +1,4 @@
-"""Tells our own results from data, so that they may lie in the folder that the data is in."""
+"""Tells our results from a user's files, so that we neither train on ours nor replace theirs."""
 
 import fnmatch
 import re
@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from etils import epath
 
 from based_jax import runtime, storage
+from pallas_kernels.errors import UserError
 
 _RUN = "config.yaml tokenizer.json checkpoints damaged metrics.jsonl loss.png tensorboard xla"
 _SWEEP = "rows runs rows.jsonl sweep.png xla"
@@ -25,12 +26,26 @@ _WRITTEN = (
 
 
 def declares(path: epath.Path, kind: str) -> bool:
-    """Whether the file opens as each manifest and row of that kind does. Reads only its head."""
-    if path.is_dir():
-        return False
-    with path.open("rb") as file:
-        head = file.read(80)
-    return bool(re.match(rb'\{\s*"format":\s*"based-jax %s"' % kind.encode(), head))  # type: ignore[call-overload]
+    """Whether the file opens as each manifest and row of that kind does."""
+    return bool(re.match(rb'\{\s*"format":\s*"based-jax %s"' % kind.encode(), _head(path)))
+
+
+def check_replaceable(path: epath.Path, kind: str) -> None:
+    if path.exists() and not declares(path, kind):
+        raise _in_the_way(path)
+
+
+def check_plot_replaceable(path: epath.Path) -> None:
+    if not path.exists() or b"tEXtSoftware\0based-jax" in (head := _head(path)):
+        return
+    # The first release left matplotlib's name on its plots, and wrote one of these beside them.
+    rows, results = path.parent / "rows.jsonl", path.parent / "results.json"
+    if declares(rows, "sweep row"):
+        earlier = not all(b'"contents":' in row for row in rows.read_bytes().splitlines())
+    else:
+        earlier = declares(results, "results")
+    if not (earlier and b"tEXtSoftware\0Matplotlib" in head):
+        raise _in_the_way(path)
 
 
 def results_in(folder: epath.Path, names: Iterable[str]) -> set[str]:
@@ -52,6 +67,19 @@ def results_in(folder: epath.Path, names: Iterable[str]) -> set[str]:
         patterns.append(cache.name)
     patterns.append(f"*{storage.PARTIAL_SUFFIX}")
     return {name for pattern in patterns for name in fnmatch.filter(names, pattern)}
+
+
+def _head(path: epath.Path) -> bytes:
+    if path.is_dir() or not path.exists():
+        return b""
+    with path.open("rb") as file:
+        return file.read(256)  # type: ignore[return-value]
+
+
+def _in_the_way(path: epath.Path) -> UserError:
+    return UserError(
+        f"{path} is not ours, and would be replaced; move it, or use another --workdir"
+    )
 
 
 def _inside(folder: epath.Path, name: str, names: set[str], ending: str) -> list[epath.Path]:

@@ -76,6 +76,13 @@ class ArrayFile:
             raise UserError(f"{self.path} is shorter than it should be; fetch or prepare it again")
         return np.frombuffer(data, self.dtype)
 
+    def fingerprint(self) -> str:
+        """Of the length and 64 samples: reading a terabyte at every start would not do."""
+        places = np.linspace(0, max(0, len(self) - 2048), 64).astype(np.int64).tolist()
+        remote = storage.is_remote(self.path)
+        samples = read_each(lambda at: self.read(at, at + 2048).tobytes(), places, remote)
+        return f"{len(self)}:{zlib.crc32(b''.join(samples)):08x}"
+
 
 @functools.lru_cache(256)  # Each map holds a file descriptor.
 def _mapped(path: str, owner: ArrayFile) -> np.ndarray:
@@ -103,10 +110,7 @@ class _TokenFile:
         return self._ids.read(start, stop)
 
     def fingerprint(self) -> str:
-        """Of the length and 64 samples: reading a terabyte at every start would not do."""
-        places = np.linspace(0, max(0, len(self) - 2048), 64).astype(np.int64).tolist()
-        samples = read_each(lambda at: self.tokens(at, at + 2048).tobytes(), places, self._remote)
-        return f"{len(self)}:{zlib.crc32(b''.join(samples)):08x}"
+        return self._ids.fingerprint()
 
 
 class IndexedTokens(_TokenFile):

@@ -10,6 +10,7 @@ from etils import epath
 from based_jax import plotting
 from based_jax.training.sweeps.rows import Row, chosen, headline, spread
 
+SWEEP_PLOT = "sweep.png"
 MARKERS = "osD^vP*X"
 
 
@@ -56,4 +57,4 @@ def draw_sweep(rows: list[Row], workdir: epath.Path) -> None:
     axes.set(xscale="log", xlabel="state (bytes)", ylabel=[*names, ""][0].replace("_", " "))
     plotting.plain_log_labels(axes.xaxis)
     figure.legend(loc="outside right upper", fontsize="small")
-    plotting.save_figure(figure, workdir / "sweep.png")
+    plotting.save_figure(figure, workdir / SWEEP_PLOT)

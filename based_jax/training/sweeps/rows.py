@@ -12,6 +12,7 @@ from etils import epath
 from based_jax import hosts, storage
 from based_jax.config.loading import from_fields
 from based_jax.config.schema import Config
+from based_jax.data.own_files import check_replaceable
 from based_jax.data.records import json_records
 from based_jax.locking import sole_writer
 from based_jax.training.sweeps.identity import run_id
@@ -30,7 +31,8 @@ class RowFolder:
 
     def read(self) -> dict[str, Row]:
         """By the id of each row's config."""
-        paths = sorted(self.path.glob("*.json")) if self.path.exists() else []
+        paths = [path for path in storage.children(self.path) if path.suffix == ".json"]
+        paths = [path for path in paths if not path.name.startswith(".")]
         rows = [_checked(storage.read_json(path), path) for path in paths]
         return {run_id(from_fields(Config, row["config"])): row for row in rows}
 
@@ -45,8 +47,14 @@ def publish(
     """Writes rows.jsonl and calls `draw(rows, workdir)`, while no other machine does."""
     if hosts.is_first() and rows:
         with sole_writer(workdir, wait=True):
+            check_own_rows(workdir)
             storage.write_atomically(workdir / "rows.jsonl", "".join(map(_line, rows)))
             draw(rows, workdir)
+
+
+def check_own_rows(workdir: epath.Path) -> None:
+    """Raises if `publish` would replace a file that is not a sweep's."""
+    check_replaceable(workdir / "rows.jsonl", "sweep row")
 
 
 def read_rows(path: epath.Path) -> list[Row]:

@@ -1,6 +1,7 @@
 """Runs a sweep: each point at every rate on the first seed, then at the best on the others."""
 
 import dataclasses
+import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -23,8 +24,8 @@ from based_jax.run.folder import RunFolder
 from based_jax.training.loop import sitting
 from based_jax.training.metrics import Work
 from based_jax.training.step import Trainer, with_trial
-from based_jax.training.sweeps.identity import run_id
-from based_jax.training.sweeps.rows import Row, RowFolder, best_rate
+from based_jax.training.sweeps.ledger import Ledger
+from based_jax.training.sweeps.rows import Row, best_rate, check_own_rows
 from based_jax.training.sweeps.together import train_together
 from pallas_kernels.errors import UserError
 
@@ -74,56 +75,56 @@ class Sweep:
         """
         if not 0 <= index < count:
             raise UserError(f"the index must be below the count ({count}), not {index}")
-        mine, folder = self.points[index::count], RowFolder(workdir / "rows")
-        done = folder.read()
-        for config in (config for point in mine for config in self._plan(point, done)):
-            _check_same_text(config, done.get(run_id(config)))
-        mine = [point for point in mine if self._missing(point, done)]
+        hosts.on_first(lambda: check_own_rows(workdir))
+        ledger = Ledger(workdir, [point.config for point in self.points])
+        # Other machines' points too, since their rows will be compared with ours.
+        missing = [self._missing(point, ledger) for point in self.points]
+        mine = list(itertools.compress(self.points[index::count], missing[index::count]))
         # Built first, so that a mistake in the last point does not show hours in.
-        trainers = [self._checked(point, together) for point in mine]
+        trainers = [self._checked(point, ledger, together) for point in mine]
         try:
             for point in mine:
                 trainer = trainers.pop(0)
-                while missing := self._missing(point, done):
-                    for config, row in self._train(trainer, missing, workdir, together):
-                        done[run_id(config)] = row = {"point": point.labels} | row
-                        hosts.on_first(lambda: folder.write(run_id(config), row))  # noqa: B023
+                while configs := self._missing(point, ledger):
+                    for config, row in self._train(trainer, configs, ledger, together):
+                        ledger.add(config, row := {"point": point.labels} | row)
                         _announce(row)
                 jax.clear_caches()  # A long sweep would otherwise keep every executable.
         except Preempted:
             pass
-        done = folder.read()
+        ledger.read()
         rows = [
-            done[name] | {"point": point.labels}
+            found | {"point": point.labels}
             for point in self.points
-            for name in map(run_id, self._plan(point, done))
-            if name in done
+            for config in self._plan(point, ledger)
+            if (found := ledger.row(config))
         ]
-        return rows, not any(self._missing(point, done) for point in self.points)
+        return rows, not any(self._missing(point, ledger) for point in self.points)
 
-    def _plan(self, point: Point, done: dict[str, Row]) -> list[Config]:
+    def _plan(self, point: Point, ledger: Ledger) -> list[Config]:
         """The point's runs, as far as the finished ones determine them."""
         rates = self.rates or [point.config.optimizer.learning_rate]
         search = [with_trial(point.config, rate, self.seeds[0]) for rate in rates]
-        if point.once or any(run_id(config) not in done for config in search):
+        rows = list(filter(None, map(ledger.row, search)))
+        if point.once or len(rows) < len(search):
             return search
-        rate = best_rate([done[run_id(config)] for config in search])
-        return search + [with_trial(point.config, rate, seed) for seed in self.seeds[1:]]
+        return search + [with_trial(point.config, best_rate(rows), seed) for seed in self.seeds[1:]]
 
-    def _missing(self, point: Point, done: dict[str, Row]) -> list[Config]:
-        return [config for config in self._plan(point, done) if run_id(config) not in done]
+    def _missing(self, point: Point, ledger: Ledger) -> list[Config]:
+        return [config for config in self._plan(point, ledger) if ledger.row(config) is None]
 
-    def _checked(self, point: Point, together: Together) -> Trainer:
+    def _checked(self, point: Point, ledger: Ledger, together: Together) -> Trainer:
         config, mesh = point.config, make_mesh(point.config.mesh)
         data = open_data(config)
         if not isinstance(data, TaskData) and "validation" not in data.held_out:
             raise UserError("a sweep compares runs on held-out text; give --eval_data")
         if together == "yes" and not _can_batch(config, mesh.size):
             raise UserError("only new models on a task and one device train together; set it to no")
+        ledger.contents(config, data)
         return Trainer(config, mesh)
 
     def _train(
-        self, trainer: Trainer, configs: list[Config], workdir: epath.Path, wanted: Together
+        self, trainer: Trainer, configs: list[Config], ledger: Ledger, wanted: Together
     ) -> Iterator[tuple[Config, Row]]:
         # One run keeps a CPU busy, so there it gains too little to give up the checkpoints.
         wins = jax.default_backend() != "cpu" and _can_batch(configs[0], trainer.mesh.size)
@@ -131,10 +132,16 @@ class Sweep:
         for group in [configs] if together else [[config] for config in configs]:
             start = time.perf_counter()
             runs = [(trainer.serving(config), open_data(config)) for config in group]
-            ends = train_together(runs) if together else [_alone(*runs[0], workdir)]
+            notes: Row = {"contents": ledger.contents(group[0], runs[0][1])}
+            if together:
+                ends = train_together(runs)
+            else:
+                folder = ledger.run_folder(group[0])
+                ends, notes = [_alone(*runs[0], folder)], notes | {"run": folder.path.name}
             seconds = (time.perf_counter() - start) / len(group)
             for (member, data), (model, steps) in zip(runs, ends, strict=True):
-                yield member.config, self._row(member, data, model, steps) | {"seconds": seconds}
+                row = self._row(member, data, model, steps)
+                yield member.config, row | notes | {"seconds": seconds}
 
     def _row(
         self, trainer: Trainer, data: TrainingData, model: LanguageModel | None, steps: int
@@ -161,22 +168,16 @@ class Sweep:
         }
 
 
-def _check_same_text(config: Config, row: Row | None) -> None:
-    """A run's id covers its text's path, and not what is there."""
-    if row and config.task is None and row.get("fingerprints") != open_data(config).fingerprints:
-        raise UserError("the data or tokenizer changed since the sweep began; use a new --workdir")
-
-
 def _can_batch(config: Config, devices: int) -> bool:
     return config.task is not None and devices == 1 and config.train.init_from is None
 
 
 def _alone(
-    trainer: Trainer, data: TrainingData, workdir: epath.Path
+    trainer: Trainer, data: TrainingData, folder: RunFolder
 ) -> tuple[LanguageModel | None, int]:
     """An ordinary run in a folder of its own, so it resumes from its checkpoints too."""
     try:
-        model, report = sitting(trainer, data, RunFolder(workdir / "runs" / run_id(trainer.config)))
+        model, report = sitting(trainer, data, folder)
     except Diverged as error:
         return None, error.step
     if not report["finished"]:
