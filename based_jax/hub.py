@@ -7,6 +7,10 @@ from etils import epath
 from pallas_kernels.errors import UserError
 
 
+class Unreachable(UserError):
+    """The hub did not answer and the cache lacks the file, so it may or may not exist."""
+
+
 def is_hub_id(source: str) -> bool:
     """Whether `source` reads as `owner/name[@revision]`, and not as a path on this machine."""
     match = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+(@[\w./-]+)?", source)
@@ -25,8 +29,21 @@ def download(hub_id: str, name: str) -> epath.Path | None:
         offline = isinstance(error, errors.LocalEntryNotFoundError)
         if isinstance(error, errors.EntryNotFoundError) and not offline:
             return None
+        if offline:
+            # For a file that the hub has said is absent, this gives a marker that is not a path.
+            if huggingface_hub.try_to_load_from_cache(repository, name, revision=revision or None):
+                return None
+            raise Unreachable(
+                f"{hub_id} is not a folder, its {name} is not cached, and the Hugging Face Hub "
+                "cannot be reached; check the name and the network"
+            ) from None
+        if isinstance(error, errors.GatedRepoError):
+            raise UserError(
+                f"{repository} is gated; ask for access on its page of the Hugging Face Hub, "
+                "then log in with `hf auth login` or set HF_TOKEN"
+            ) from None
         raise UserError(
             f"{hub_id} is not a folder, and the Hugging Face Hub did not give its {name} "
-            f"({type(error).__name__}); check the name and the network"
+            f"({type(error).__name__}); check the name and the network, and log in if it is private"
         ) from None
     return epath.Path(path)

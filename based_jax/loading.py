@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from based_jax import terminal
 from based_jax.config.schema import Config, DataConfig
 from based_jax.data import tokenizers
 from based_jax.model.config import ModelConfig
@@ -37,7 +38,7 @@ def load(
 
     Args:
         dtype: the type to compute in. By default ours keep their own, and others get float32.
-        mesh: shards the weights over it as they are read.
+        mesh: shards the weights over it as they are read. By default, that of `jax.set_mesh`.
     """
     return load_stored(source, dtype=dtype, mesh=mesh).model
 
@@ -47,18 +48,45 @@ def load_tokenizer(source: Source) -> tokenizers.Tokenizer:
     if source in (*tokenizers.BUILTIN, "gpt2") or os.path.isfile(source):
         return tokenizers.open_tokenizer(os.fspath(source))
     files = CheckpointFiles(source)
-    path = files.find(tokenizers.FILE_NAME)
-    if path is None and files.config().get("model_type", "gpt2") != "gpt2":
-        raise UserError(f"{source} has no {tokenizers.FILE_NAME}; add the model's own")
-    # The authors' checkpoints carry none: they all use GPT-2's.
-    return tokenizers.open_tokenizer(path or "gpt2")
+    if files.on_hub and _uses_gpt2s_tokenizer(files):
+        path = files.find_optional(tokenizers.FILE_NAME)
+    else:
+        path = files.find(tokenizers.FILE_NAME)
+    if path is not None:
+        return tokenizers.open_tokenizer(path, files.find_optional)
+    if not _uses_gpt2s_tokenizer(files):
+        neox = ", which for state-spaces' Mambas is that of EleutherAI/gpt-neox-20b"
+        raise UserError(
+            f"{source} has no {tokenizers.FILE_NAME}; put it in a folder with the model's own"
+            + neox * ("ssm_cfg" in files.config())
+        )
+    tokenizer = tokenizers.open_tokenizer("gpt2")
+    if Settings(files.config(), files.source).size("vocab_size", 50277) < tokenizer.vocab_size:
+        terminal.warn(f"{source} has no tokenizer, and too few ids for GPT-2's, which is used.")
+    return tokenizer
+
+
+def _uses_gpt2s_tokenizer(files: CheckpointFiles) -> bool:
+    """The BASED authors' checkpoints carry none, and all use that one."""
+    if files.on_hub and files.find("config.json") is None:
+        return False
+    fields = files.config()
+    if "ssm_cfg" in fields:
+        return mamba.is_the_authors(Settings(fields, files.source))
+    return "format" not in fields and fields.get("model_type", "gpt2") == "gpt2"
 
 
 def load_stored(
     source: Source, *, dtype: ComputeType | None = None, mesh: Mesh | None = None
 ) -> Stored:
-    files = CheckpointFiles(source)
-    mesh = mesh or Mesh(jax.local_devices()[:1], ("device",))
+    if mesh is None:
+        in_use = jax.sharding.get_mesh()
+        mesh = Mesh(jax.local_devices()[:1], ("device",)) if in_use.empty else in_use
+    with jax.set_mesh(None):  # The caller's own may hold other devices.
+        return _load(CheckpointFiles(source), dtype, mesh)
+
+
+def _load(files: CheckpointFiles, dtype: ComputeType | None, mesh: Mesh) -> Stored:
     if not files.on_hub and files.find("run.json"):
         return _load_run(files, dtype, mesh)
     if "format" in files.config():
@@ -66,7 +94,7 @@ def load_stored(
     else:
         (config, weights), data = _convert(files), DataConfig()
     blueprint = _blueprint(config, dtype)
-    blueprint.check(weights, source)
+    blueprint.check(weights, files.source)
     shardings = blueprint.shardings(mesh)
     placed = {name: _place(weights.pop(name), shardings[name]) for name in shardings}
     return Stored(blueprint.build(placed), data)
@@ -75,11 +103,17 @@ def load_stored(
 def _convert(files: CheckpointFiles) -> tuple[ModelConfig, dict[str, np.ndarray]]:
     fields = files.config()
     settings = Settings(fields, files.source)
-    settings.require("model_type", "gpt2", "llama")
-    if settings.get("model_type", str, None) == "llama":
+    kind = settings.get("model_type", str, None)
+    if kind == "llama":
         convert = llama.convert
-    else:
+    elif kind in ("gpt2", None) and fields.keys() & {"ssm_cfg", "rms_norm"}:
         convert = mamba.convert if "ssm_cfg" in fields else based_authors.convert
+    else:
+        name = "GPT-2's own architecture" if kind == "gpt2" else f"model_type={kind!r}"
+        raise UserError(
+            f"{files.source}: {name} is not implemented; give a model in the Llama format, "
+            "one of the BASED authors', or a run or an export of ours"
+        )
     # The authors' trainer stored its own counters beside the model.
     arrays = {k.removeprefix("model."): x for k, x in files.tensors().items() if "metrics" not in k}
     tensors = Tensors(arrays, files.source)

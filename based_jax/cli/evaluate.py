@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import math
 import os
+import re
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +21,10 @@ if TYPE_CHECKING:
 
 FORMAT, FORMAT_VERSION = "based-jax evaluation", 1
 Result = dict[str, Any]
+# What results.txt says while we work, above the names of the files that are ours to replace.
+UNFINISHED = "Unfinished."
 SLICE_FLAGS = ("slice", "train_data", "slice_threshold")
+DATA_FLAGS = ("data", "max_tokens", "text_field", "format", *SLICE_FLAGS)
 # Each of these flags does nothing without one of those that it maps to.
 NEEDS = {
     "task_data": ["tasks"],
@@ -54,7 +59,7 @@ def define_flags(values: flags.FlagValues) -> None:
     for name, default, least, text in (
         ("length", None, 1, "Tokens of context; the training length if unset."),
         ("batch_size", 8, 1, "Sequences scored at once."),
-        ("max_tokens", None, 1, "Scores only the first this many tokens of text."),
+        ("max_tokens", None, 1, "Scores only the first this many tokens of each --data."),
         ("limit", None, 1, "Scores only the first this many examples of each task."),
         ("slice_threshold", 1250, 0, "The most times that a slice's bigram occurs in training."),
     ):
@@ -67,6 +72,7 @@ def run(values: flags.FlagValues) -> Result:
     from based_jax.evaluation.harness.suites import Suite
     from based_jax.evaluation.text_model import TextModel
     from based_jax.loading import load_stored, load_tokenizer
+    from based_jax.model.not_finite import not_finite
 
     for flag, needed in NEEDS.items():
         if _given(values, flag) and not _given(values, *needed):
@@ -84,16 +90,22 @@ def run(values: flags.FlagValues) -> Result:
     output = values.output or (
         predicts and f"evals/{time.strftime('%Y-%m-%d-%H%M%S')}-{os.getpid()}"
     )
+    scores_data = not predicts or _given(values, *DATA_FLAGS)
     if output:
-        hosts.on_first(lambda: _claim(output))
+        classifies = scores_data and stored.data.classes and values.data
+        kinds = {"predictions": questions, "samples": suite, "classes": classifies}
+        hosts.on_first(lambda: _claim(output, [f"{k}.jsonl" for k in kinds if kinds[k]]))
 
     result: Result = {}
     predictions: dict[str, list] = {}
-    if not predicts or _given(values, "data", "max_tokens", "text_field", "format", *SLICE_FLAGS):
+    if scores_data:
+        _check_length(model)
         if stored.data.classes or (stored.run and stored.run.task and not values.data):
             result, predictions = _accuracy(values, stored, model)
         else:
             result = _perplexity(values, stored, model)
+        if not math.isfinite(result.get("loss", 0)):
+            raise not_finite(stored.model.config)
     if questions:
         scores, predictions["predictions"] = recall.recall(model, questions[: values.limit])
         result |= scores
@@ -113,6 +125,14 @@ def _given(values: flags.FlagValues, *names: str) -> str | None:
     return next(
         (name for name in names if values[name].present and values[name].value is not False), None
     )
+
+
+def _check_length(model: "TextModel") -> None:
+    """Rows are padded to the length, and a layer holds at least four arrays of the width."""
+    from based_jax.memory import check_fits
+
+    row_bytes = 4 * model.length * 4 * model.model.config.width
+    check_fits(row_bytes / model.mesh.size, f"a row of {model.length:,} tokens", "lower --length")
 
 
 def _accuracy(
@@ -151,18 +171,24 @@ def _perplexity(values: flags.FlagValues, stored: "Stored", model: "TextModel") 
     from based_jax import hosts
     from based_jax.data.batches import HeldOut, Sequences
     from based_jax.data.sources import open_source
-    from based_jax.evaluation.breakdown import breakdown
+    from based_jax.evaluation.breakdown import pooled, tally
     from based_jax.evaluation.recall_slice import RecallSlice
 
     data, tokenizer = _data_config(values, stored, model), model.tokenizer
     paths = values.data or data.eval
     if not paths and (data.train or stored.run is None):
         raise UserError("this checkpoint has no held-out data of its own; give --data")
-    source = open_source(
-        paths, tokenizer, text_field=data.text_field, format=data.format, held_out=True
-    )
-    sequences = Sequences(source, data, model.model.config.vocab_size, tokenizer.unscored_id)
-    rows, members = HeldOut(sequences, tokenizer.eos_id, values.max_tokens), None
+    # A limit on the sources end to end would leave the later ones unread.
+    groups = [[path] for path in paths] if values.max_tokens and len(paths) > 1 else [paths]
+    # A model that expects a start token gets it from `tally`.
+    opener = tokenizer.eos_id if tokenizer.special.opening else tokenizer.special.prefix_id
+    parts, training = [], None
+    for group in groups:
+        source = open_source(
+            group, tokenizer, text_field=data.text_field, format=data.format, held_out=True
+        )
+        sequences = Sequences(source, data, model.model.config.vocab_size, tokenizer.unscored_id)
+        parts.append(HeldOut(sequences, opener, values.max_tokens))
     if _given(values, *SLICE_FLAGS):
         if not (values.train_data or stored.run):
             raise UserError("the slice needs the text that the model learned; give --train_data")
@@ -170,9 +196,16 @@ def _perplexity(values: flags.FlagValues, stored: "Stored", model: "TextModel") 
         training = open_source(
             values.train_data or data.train, tokenizer, text_field=own.text_field, format=own.format
         )
-        members = RecallSlice(rows, training, values.slice_threshold)
-    sizes = model.mesh, model.batch_size
-    scores = breakdown(model.model, rows, tokenizer, *sizes, members, progress=hosts.is_first())
+    tallies, sizes = [], (model.mesh, model.batch_size)
+    for rows in parts:
+        members = None if training is None else RecallSlice(rows, training, values.slice_threshold)
+        tallies.append(tally(model.model, rows, tokenizer, *sizes, members, hosts.is_first()))
+    scores = pooled(tallies)
+    if len(tallies) > 1:
+        scores["sets"] = [
+            {"data": path} | {key: x for key, x in pooled([part]).items() if key != "by_position"}
+            for path, part in zip(paths, tallies, strict=True)
+        ]
     return scores | ({"training_length": stored.data.length} if stored.run else {})
 
 
@@ -200,15 +233,22 @@ def _task_data(values: flags.FlagValues) -> dict[str, Any]:
     return paths
 
 
-def _claim(output: str) -> None:
+def _claim(output: str, names: list[str]) -> None:
     """Before the work, so that none is lost to a folder that cannot be written."""
     from based_jax import storage
 
     folder = storage.resolve(output)
     if (folder / "results.json").exists():
         raise UserError(f"{output} already holds results; give a new --output")
+    note = folder / "results.txt"
+    lines = note.read_bytes().decode(errors="replace").splitlines() if note.exists() else []
+    ours = ["results.txt", *lines[1:]] if lines[:1] == [UNFINISHED] else []
+    ours = ours if all(re.fullmatch(r"\w+\.jsonl", line) for line in lines[1:]) else []
+    for name in "results.txt", *names:
+        if name not in ours and (folder / name).exists():
+            raise UserError(f"{output} already holds {name}; give a new --output")
     folder.mkdir(parents=True, exist_ok=True)
-    storage.write_atomically(folder / "results.txt", "Unfinished.\n")
+    storage.write_atomically(note, "".join(f"{line}\n" for line in (UNFINISHED, *names)))
 
 
 def _save(output: str, result: Result, predictions: dict[str, list]) -> None:
@@ -218,5 +258,5 @@ def _save(output: str, result: Result, predictions: dict[str, list]) -> None:
     for name, rows in predictions.items():
         lines = (json.dumps(storage.finite(row), default=str) + "\n" for row in rows)
         storage.write_atomically(folder / f"{name}.jsonl", "".join(lines))
-    storage.write_atomically(folder / "results.txt", readable(result) + "\n")
     storage.write_manifest(folder / "results.json", FORMAT, FORMAT_VERSION, result)
+    storage.write_atomically(folder / "results.txt", readable(result) + "\n")

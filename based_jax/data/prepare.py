@@ -65,6 +65,8 @@ def prepare(
         if finished.exists() or unfinished.exists():
             begun = finished if finished.exists() else unfinished
             manifest = store.read_manifest(begun)
+            tokenizer = tokenizers.as_stored(tokenizer, manifest["tokenizer"], folder)
+            identity["tokenizer"] = tokenizers.fingerprint(tokenizer)
             if name := next((key for key in identity if manifest[key] != identity[key]), None):
                 raise UserError(
                     f"{folder} was begun with other {name}; delete it, or use a new one"

@@ -71,6 +71,7 @@ def open_store(folder: epath.Path, tokenizer: tokenizers.Tokenizer, hold: bool =
     if not (folder / MANIFEST).exists():
         raise UserError(f"the store {folder} is unfinished; run its `based prepare` again")
     manifest = read_manifest(folder / MANIFEST)
+    tokenizer = tokenizers.as_stored(tokenizer, manifest["tokenizer"], folder)
     if manifest["tokenizer"] != tokenizers.fingerprint(tokenizer):
         raise UserError(
             f"{folder} was prepared with another tokenizer; prepare it with this one, "

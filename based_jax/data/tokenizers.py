@@ -1,21 +1,27 @@
 """Text to token ids and back."""
 
+import copy
+import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from etils import epath
 
-from based_jax import storage
+from based_jax import storage, terminal
+from based_jax.data import special_tokens
+from based_jax.data.special_tokens import Finder, SpecialTokens
 from based_jax.data.text_files import whole_text
 from based_jax.hub import download
 from pallas_kernels.errors import UserError
 
 FILE_NAME = "tokenizer.json"
-END_OF_TEXT_SPELLINGS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+# Where we keep the special tokens in a tokenizer.json: under `model`, because there the library
+# passes over a key that it does not know.
+RECORD = "based_jax_special_tokens"
 NOT_DNA = re.compile(r"[^ACGTUNRYSWKMBDHV \t\r\n]", re.IGNORECASE | re.ASCII)
 
 
@@ -23,18 +29,27 @@ class Tokenizer(Protocol):
     """Text that spells a special token is encoded as ordinary text."""
 
     vocab_size: int
-    eos_id: int
-    """Follows every document."""
-    bos_id: int | None
-    """The start token, if there is one. Others' token files may put it before every document."""
+    special: SpecialTokens
+    hidden_spellings: Mapping[int, str]
+    """How the tokens that `decode` leaves out are spelt."""
     unscored_id: int | None
     """A token that is read but never predicted, if there is one."""
+
+    @property
+    def eos_id(self) -> int:
+        """Follows every document."""
+        return self.special.end_ids[0]
+
+    @property
+    def bos_id(self) -> int | None:
+        """The start token, if any. Others' token files may put it before every document."""
+        return self.special.bos_id
 
     def encode(self, text: str) -> list[int]: ...
 
     def encode_prompt(self, text: str) -> list[int]:
         """`encode`, after the start token if the model expects one. Never empty."""
-        ...
+        return [*self.special.opening, *self.encode(text)] or [self.special.prefix_id]
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]: ...
 
@@ -43,18 +58,15 @@ class Tokenizer(Protocol):
     def to_json(self) -> str: ...
 
 
-class ByteTokenizer:
+class ByteTokenizer(Tokenizer):
     """UTF-8 bytes, with id 256 for the end of a document."""
 
-    vocab_size, eos_id = 257, 256
-    bos_id: int | None = None
+    vocab_size, special = 257, SpecialTokens(end_ids=(256,), prefix_id=256)
+    hidden_spellings: Mapping[int, str] = {}
     unscored_id: int | None = None
 
     def encode(self, text: str) -> list[int]:
-        return list(text.encode())
-
-    def encode_prompt(self, text: str) -> list[int]:
-        return self.encode(text) or [self.eos_id]
+        return list(_checked(text).encode())
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -69,7 +81,7 @@ class ByteTokenizer:
 class DnaTokenizer(ByteTokenizer):
     """A, C, G and T are 0 to 3 in either case. N and the other ambiguous letters are 4."""
 
-    vocab_size, eos_id = 6, 5
+    vocab_size, special = 6, SpecialTokens(end_ids=(5,), prefix_id=5)
     unscored_id: int | None = 4
     _IDS = bytes.maketrans(b"ACGTUNRYSWKMBDHV", bytes([0, 1, 2, 3, 3, *[4] * 11]))
 
@@ -89,31 +101,40 @@ class DnaTokenizer(ByteTokenizer):
         return json.dumps({"builtin": "dna"})
 
 
-class LibraryTokenizer:
-    """Any tokenizer.json of the `tokenizers` library."""
+class LibraryTokenizer(Tokenizer):
+    """Any tokenizer.json of the `tokenizers` library. `find` gives the files that came with it."""
 
     unscored_id: int | None = None
 
-    def __init__(self, definition: str, source: object) -> None:
+    def __init__(self, definition: str, source: object, find: Finder = lambda _: None) -> None:
         try:
-            self._tokenizer, self._plain = compile_definition(definition)
+            fields = json.loads(definition)
+            record = fields["model"].pop(RECORD, None)
+            self._definition = definition if record is None else json.dumps(fields)
+            self._tokenizer, self._plain = compile_definition(self._definition)
         except Exception as error:  # The library raises the base class.
             raise UserError(f"{source} is not a tokenizer.json: {error}") from None
         vocabulary = self._tokenizer.get_vocab()
-        ends = [vocabulary[word] for word in END_OF_TEXT_SPELLINGS if word in vocabulary]
-        if not ends:
-            raise UserError(f"{source} has no token to end a document; add <|endoftext|> to it")
-        self.vocab_size, self.eos_id = max(vocabulary.values()) + 1, ends[0]
-        self._definition = definition
-        self.bos_id = next((i for i in self._tokenizer.encode("").ids if i != self.eos_id), None)
+        self.vocab_size = max(vocabulary.values(), default=0) + 1
+        self.usual_end = special_tokens.usual_end(vocabulary)
+        added = (token["content"] for token in fields.get("added_tokens") or () if token["special"])
+        self.hidden_spellings = {vocabulary[word]: word for word in added if word in vocabulary}
+        self.has_record, self._frame = record is not None, self._added_around_text(vocabulary)
+        if self.has_record:
+            self.special = special_tokens.from_record(record, self.vocab_size, source)
+        else:
+            self.special = special_tokens.declared(vocabulary, self._frame, find, source)
+
+    def _added_around_text(self, vocabulary: Mapping[str, int]) -> tuple[list[int], list[int]]:
+        frame, framed = self._tokenizer.encode("").ids, self._plain | {"add_special_tokens": True}
+        for word in sorted(vocabulary, key=vocabulary.__getitem__, reverse=True) if frame else ():
+            if (ids := self.encode(word)) and ids[0] not in frame:
+                count = self._tokenizer.encode(word, **framed).ids.index(ids[0])
+                return frame[:count], frame[count:]
+        return frame, []
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, **self._plain).ids
-
-    def encode_prompt(self, text: str) -> list[int]:
-        frame = self._tokenizer.encode("").ids
-        opening = [token for token in frame if token != self.eos_id]
-        return opening + self.encode(text) or [self.eos_id]
+        return self._tokenizer.encode(_checked(text), **self._plain).ids
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
@@ -126,7 +147,26 @@ class LibraryTokenizer:
         return self._tokenizer.decode([int(i) for i in ids])
 
     def to_json(self) -> str:
-        return self._definition
+        """With a record of the special tokens, unless the definition alone implies them."""
+        end = self.usual_end
+        if end is not None and not self._frame[0] and self.special == SpecialTokens((end,), end):
+            return self._definition
+        fields = json.loads(self._definition)
+        fields["model"][RECORD] = dataclasses.asdict(self.special)
+        return json.dumps(fields)
+
+
+def _checked(text: str) -> str:
+    if stray := re.search("[\ud800-\udfff]", text):
+        near = text[max(0, stray.start() - 20) : stray.end()]
+        raise UserError(f"the text is not UTF-8 at {near!a}; convert it, as with iconv")
+    return text
+
+
+def with_special(tokenizer: Tokenizer, special: SpecialTokens) -> Tokenizer:
+    tokenizer = copy.copy(tokenizer)
+    tokenizer.special = special
+    return tokenizer
 
 
 def compile_definition(definition: str) -> tuple[Any, dict[str, bool]]:
@@ -156,8 +196,11 @@ def numerals(count: int) -> Tokenizer:
 BUILTIN = {"bytes": ByteTokenizer, "dna": DnaTokenizer}
 
 
-def open_tokenizer(name: str | epath.Path) -> Tokenizer:
-    """`bytes`, `dna`, `gpt2`, a tokenizer.json, or a folder that holds one."""
+def open_tokenizer(name: str | epath.Path, find: Finder | None = None) -> Tokenizer:
+    """`bytes`, `dna`, `gpt2`, a tokenizer.json, or a folder that holds one.
+
+    The files that declare its special tokens are those beside it, unless `find` gives them.
+    """
     if isinstance(name, str) and name in BUILTIN:
         return BUILTIN[name]()
     path = download("openai-community/gpt2", FILE_NAME) if name == "gpt2" else storage.resolve(name)
@@ -170,10 +213,45 @@ def open_tokenizer(name: str | epath.Path) -> Tokenizer:
         builtin = BUILTIN.get(json.loads(definition).get("builtin"))
     except (ValueError, AttributeError, TypeError, RecursionError):
         raise UserError(f"{path} is not a {FILE_NAME}: it holds no JSON object") from None
-    return builtin() if builtin else LibraryTokenizer(definition, path)
+    if builtin:
+        return builtin()
+
+    def beside(file: str) -> epath.Path | None:
+        belongs = name != "gpt2" and path.name == FILE_NAME
+        return path.parent / file if belongs and (path.parent / file).exists() else None
+
+    tokenizer = LibraryTokenizer(definition, path, find or beside)
+    run = None if tokenizer.has_record else beside("run.json")
+    if run and storage.is_manifest(run, "based-jax run"):  # The first release kept no record.
+        tokenizer.special = tokenizer.special.as_trained(with_start=False)
+    return tokenizer
+
+
+def definition_fingerprint(tokenizer: Tokenizer) -> str:
+    """Equal for equal definitions, wherever they are stored and whatever their special tokens."""
+    fields = json.loads(tokenizer.to_json())
+    fields.get("model", {}).pop(RECORD, None)
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def fingerprint(tokenizer: Tokenizer) -> str:
-    """Equal for equal definitions, wherever they are stored."""
-    canonical = json.dumps(json.loads(tokenizer.to_json()), sort_keys=True)
-    return hashlib.sha256(canonical.encode()).hexdigest()[:16]
+    """Equal for tokenizers that turn a corpus into the same ids."""
+    unusual = isinstance(tokenizer, LibraryTokenizer) and tokenizer.eos_id != tokenizer.usual_end
+    return definition_fingerprint(tokenizer) + unusual * f"-{tokenizer.eos_id}"
+
+
+def as_stored(tokenizer: Tokenizer, stored_fingerprint: str, folder: object) -> Tokenizer:
+    """`tokenizer`, but with the usual end token if the work in `folder` was begun with that.
+
+    The first release read no declaration, so that is how all of its work was begun.
+    """
+    end = tokenizer.usual_end if isinstance(tokenizer, LibraryTokenizer) else None
+    if end is None or end == tokenizer.eos_id:
+        return tokenizer
+    if definition_fingerprint(tokenizer) != stored_fingerprint:
+        return tokenizer
+    terminal.warn(
+        f"the documents of {folder} end with id {end}, though the tokenizer declares "
+        f"{tokenizer.eos_id}. They stay so; for the declared id, begin again in a new folder."
+    )
+    return with_special(tokenizer, tokenizer.special.separated_by(end))

@@ -43,6 +43,7 @@ class TextData:
         for stream in streams:
             stream[0]  # Foreign token files may hold ids that this model lacks.
         self.stream = grain.MapDataset.mix(streams, data.weights) if data.weights else streams[0]
+        self.edge_ids = [int(sources[0].tokens(i, i + 1)[0]) for i in (0, len(sources[0]) - 1)]
         self.fingerprints = {
             "tokenizer": tokenizers.fingerprint(tokenizer),
             "data": ",".join(source.fingerprint() for source in sources),

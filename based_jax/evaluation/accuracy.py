@@ -3,12 +3,14 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
 from based_jax.data.batches import Batch
 from based_jax.data.task_data import Split, TaskData, rows_of
 from based_jax.mesh import BatchLayout
+from based_jax.model.decoding import NO_TOKEN
 from based_jax.model.language_model import LanguageModel
 from based_jax.model.loss import at_positions, token_losses
 from based_jax.sharding import replicate
@@ -44,7 +46,10 @@ def class_scores(
 def predict(
     model: LanguageModel, examples: Examples, mesh: Mesh, batch_size: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The likeliest token of the whole vocabulary, and the loss, at each label."""
+    """The likeliest token of the whole vocabulary, and the loss, at each label.
+
+    Where the logits are not finite the token is `NO_TOKEN`, so that it is never counted right.
+    """
     count = len(examples.tokens)
     layout = BatchLayout.holding(min(batch_size, count), mesh)
     with jax.set_mesh(mesh):
@@ -59,5 +64,6 @@ def predict(
 @jax.jit
 def _predict(model: LanguageModel, batch: Batch) -> tuple[jax.Array, jax.Array]:
     features = at_positions(model.hidden(batch.tokens)[0], batch.positions)
-    predictions = model.logits(features).argmax(axis=-1)
+    logits = model.logits(features)
+    predictions = jnp.where(jnp.isfinite(logits).all(axis=-1), logits.argmax(axis=-1), NO_TOKEN)
     return replicate(predictions), replicate(token_losses(model, features, batch.labels))

@@ -20,6 +20,7 @@ from based_jax.mesh import BatchLayout
 from based_jax.model.generation import bucket, cast_for_inference, empty_state
 from based_jax.model.language_model import LanguageModel, State
 from based_jax.model.loss import IGNORED, at_positions
+from based_jax.model.not_finite import not_finite
 from based_jax.sharding import constrain, replicate
 
 Ids = Sequence[int]
@@ -153,6 +154,8 @@ def _judge(
         at = rows, labelled_first[piece]
         placed = layout.place((at[1][layout.rows], labels[at][layout.rows]))
         likelihoods[at], greedy[at] = jax.device_get(_head(model, features, *placed))
+    if not np.isfinite(likelihoods[~ignored]).all():
+        raise not_finite(model.config)
     return np.where(ignored, 0, likelihoods), greedy | ignored
 
 

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 from based_jax import hosts
+from based_jax.data.partial_text import ids_that_stop, text_until
 from based_jax.data.tokenizers import Tokenizer
 from based_jax.evaluation.scoring import Ids, Score, score_continuations
 from based_jax.mesh import BatchLayout
@@ -55,12 +56,13 @@ class TextModel:
     ) -> list[str]:
         """Each prompt's continuation, cut before the first of `until` or the end of the text."""
         room, until = self.prompt_room(max_new_tokens), tuple(filter(None, until))
-        rows = [self._last(self.tokenizer.encode_prompt(prompt), room) for prompt in prompts]
+        whole = [self.tokenizer.encode_prompt(prompt) for prompt in prompts]
+        rows = [self._last(ids, room) for ids in whole]
         write: Any = functools.partial(
             generate,
             cast_for_inference(self.model),
             max_new_tokens=max_new_tokens,
-            stop_tokens=self._stop_tokens(until),
+            stop_tokens=ids_that_stop(self.tokenizer, until),  # They only save work.
             vocab_size=self.tokenizer.vocab_size,
             **sampling,
         )
@@ -75,23 +77,9 @@ class TextModel:
             key = jax.random.key(zlib.crc32(prompt.encode(), repeats[prompt]))
             new_ids = write([rows[batch[i % len(batch)]] for i in range(size)], key=key)
             for index, ids in zip(batch, new_ids, strict=False):
-                texts[index] = _cut(self._decoded_after(rows[index], ids), until)
+                texts[index] = text_until(self.tokenizer, whole[index], ids, until)
         return [texts[index] for index in range(len(rows))]
-
-    def _stop_tokens(self, until: tuple[str, ...]) -> list[int]:
-        """These only end the work early; the text is cut afterwards."""
-        ids, decode = range(self.tokenizer.vocab_size), self.tokenizer.decode
-        return [self.tokenizer.eos_id, *(i for i in ids if decode([i]).startswith(until))]
-
-    def _decoded_after(self, prompt: Ids, ids: Ids) -> str:
-        """Alone, a SentencePiece tokenizer would drop the leading space."""
-        before, whole = (self.tokenizer.decode([*prompt[-8:], *x]) for x in ([], ids))
-        return whole[len(before) :] if whole.startswith(before) else self.tokenizer.decode(ids)
 
     def _last(self, ids: Ids, count: int) -> Ids:
         self.truncated += len(ids) > count
         return ids[-count:]
-
-
-def _cut(text: str, until: Sequence[str]) -> str:
-    return text[: min((text.index(stop) for stop in until if stop in text), default=len(text))]

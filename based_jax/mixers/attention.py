@@ -14,6 +14,7 @@ from based_jax import checks
 from based_jax.layers import INIT_STD, Dense, merge_heads, split_heads
 from based_jax.mixers.base import Mixer
 from based_jax.mixers.parts.dropped_weights import attend_with_dropout
+from based_jax.mixers.parts.settings import Inheriting
 from based_jax.sharding import per_shard
 from pallas_kernels import init_window_state, segments, window_attention
 from pallas_kernels.errors import UserError
@@ -22,7 +23,7 @@ from pallas_kernels.window.api import WindowState
 
 
 @dataclasses.dataclass(frozen=True)
-class AttentionConfig:
+class AttentionConfig(Inheriting):
     """Full causal attention.
 
     Attributes:

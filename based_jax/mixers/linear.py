@@ -13,6 +13,7 @@ from based_jax import checks
 from based_jax.layers import INIT_STD, Dense, constant, merge_heads, split_heads
 from based_jax.mixers.parts.chunks import linear_recurrence
 from based_jax.mixers.parts.recurrent import RecurrentMixer, numbered
+from based_jax.mixers.parts.settings import Inheriting
 from pallas_kernels import segments
 from pallas_kernels.taylor.features import coefficients, monomial_count, monomials
 
@@ -20,7 +21,7 @@ EPSILON = 1e-12
 
 
 @dataclasses.dataclass(frozen=True)
-class LinearConfig:
+class LinearConfig(Inheriting):
     """Linear attention with a chosen feature map.
 
     Attributes:

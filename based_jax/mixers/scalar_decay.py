@@ -21,11 +21,12 @@ from based_jax.layers import (
 )
 from based_jax.mixers.parts.chunks import linear_recurrence
 from based_jax.mixers.parts.recurrent import RecurrentMixer
+from based_jax.mixers.parts.settings import Inheriting
 from based_jax.mixers.parts.short_conv import ShortConv
 
 
 @dataclasses.dataclass(frozen=True)
-class ScalarDecayConfig:
+class ScalarDecayConfig(Inheriting):
     """Linear attention with a scalar decay.
 
     Attributes:

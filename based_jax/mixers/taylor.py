@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from based_jax import checks
 from based_jax.layers import INIT_STD, Dense, merge_heads, split_heads
 from based_jax.mixers.base import Mixer
+from based_jax.mixers.parts.settings import Inheriting
 from based_jax.sharding import per_shard
 from pallas_kernels import init_taylor_state, taylor_attention
 from pallas_kernels.errors import UserError
@@ -21,7 +22,7 @@ from pallas_kernels.taylor.features import monomial_count
 
 
 @dataclasses.dataclass(frozen=True)
-class TaylorConfig:
+class TaylorConfig(Inheriting):
     """Taylor linear attention.
 
     Attributes:

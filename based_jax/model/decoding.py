@@ -19,6 +19,8 @@ from pallas_kernels.dispatch import target_chip
 CAPTURE_FLAG = "xla_gpu_enable_command_buffer"
 CAPTURED = "FUSION,DYNAMIC_SLICE_FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
 GPU_BURST = 8
+# Ends a row whose logits are not finite, in the place of a stop token.
+NO_TOKEN = -1
 
 
 def decode(
@@ -35,7 +37,9 @@ def decode(
 
     def choose(logits: jax.Array, step: jax.Array, tokens: jax.Array, lengths: jax.Array) -> tuple:
         token = sampler(logits, jax.random.fold_in(key, step)).astype(jnp.int32)
-        going = (step < steps) & (lengths == step) & ~jnp.isin(token, stop_tokens)
+        finite = jnp.isfinite(logits[:, : sampler.vocab_size]).all(axis=-1)
+        token = jnp.where(finite, token, NO_TOKEN)
+        going = (step < steps) & (lengths == step) & finite & ~jnp.isin(token, stop_tokens)
         return step + 1, tokens.at[:, step].set(token, mode="drop"), lengths + going
 
     def unfinished(carry: tuple) -> jax.Array:

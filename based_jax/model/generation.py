@@ -7,14 +7,18 @@ import jax
 import numpy as np
 from flax import nnx
 
-from based_jax.model.decoding import compiled_decode
+from based_jax.memory import check_fits
+from based_jax.model.decoding import NO_TOKEN, compiled_decode
 from based_jax.model.language_model import LanguageModel, State, matrices_of, unknown_token
+from based_jax.model.not_finite import not_finite
 from based_jax.model.sampling import Sampler
 from based_jax.sharding import constrain, mesh_of
 from pallas_kernels.errors import UserError
 
 PREFILL_PIECE = 1024
 SMALLEST_BUCKET = 16
+# Positions are 32-bit, and the prompt needs some of them.
+MOST_NEW_TOKENS = 1 << 30
 
 
 def generate(
@@ -40,23 +44,28 @@ def generate(
         vocab_size: the tokenizer's size, so that the model's padding rows are never chosen.
     """
     sampler = Sampler(temperature, top_k, top_p, vocab_size)
-    if max_new_tokens < 0:
-        raise UserError(f"max_new_tokens must be at least 0, not {max_new_tokens}")
+    if not 0 <= max_new_tokens <= MOST_NEW_TOKENS:
+        raise UserError(f"max_new_tokens must lie between 0 and 2^30, not {max_new_tokens}")
     if key is None and temperature > 0:
         raise UserError("sampling needs a key, such as key=jax.random.key(0)")
     rows = [_checked_prompt(prompt, model.config.vocab_size) for prompt in prompts]
     if not rows or not max_new_tokens:
         return [[] for _ in rows]
 
-    capacity, stops = bucket(max_new_tokens), np.asarray(stop_tokens, np.int32)
+    capacity = bucket(max_new_tokens)
+    stops = np.array([i for i in stop_tokens if 0 <= i < model.config.vocab_size], np.int32)
     key = jax.random.key(0) if key is None else key
     with mesh_of(model.embedding.get_value()):
         model = cast_for_inference(model)
+        _check_room(model, rows, capacity)
         logits, state = prefill(model, rows, room=capacity)
         tokens, lengths, _ = compiled_decode()(
             model, state, logits, key, max_new_tokens, stops, sampler, capacity
         )
-    return [row[:n].tolist() for row, n in zip(*jax.device_get((tokens, lengths)), strict=True)]
+    written = list(zip(*jax.device_get((tokens, lengths)), strict=True))
+    if any(n < max_new_tokens and row[n] == NO_TOKEN for row, n in written):
+        raise not_finite(model.config)
+    return [row[:n].tolist() for row, n in written]
 
 
 def bucket(length: int) -> int:
@@ -105,6 +114,17 @@ def prefill_piece(
         tokens, state=state, segment_ids=segment_ids, jit_blocks=True
     )
     return model.logits(features[:, -1]), new_state
+
+
+def _check_room(model: LanguageModel, rows: Sequence[np.ndarray], capacity: int) -> None:
+    state = empty_state.eval_shape(model, len(rows), bucket(max(map(len, rows))) + capacity)
+    state_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+    devices = max(1, jax.sharding.get_abstract_mesh().size)
+    check_fits(
+        state_bytes / devices + 4 * len(rows) * capacity,
+        "the state and the new tokens",
+        "lower max_new_tokens, or give fewer or shorter prompts",
+    )
 
 
 def _checked_prompt(prompt: Sequence[int], vocab_size: int) -> np.ndarray:

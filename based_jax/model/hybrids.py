@@ -1,5 +1,6 @@
 """Hybrids: the hierarchy paper's layouts, and pretrained Transformers with layers replaced."""
 
+import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import jax
 from flax import nnx
 
+from based_jax import terminal
 from based_jax.mixers import Attention, AttentionConfig, TaylorAttention
 from based_jax.mixers.base import mixer_for
+from based_jax.mixers.parts.settings import was_named
 from based_jax.model.block import Block
 from based_jax.model.language_model import LanguageModel
 from based_jax.model.weights import Blueprint, weights_of
@@ -29,29 +32,45 @@ def replace_mixers(
 ) -> LanguageModel:
     """A model with other mixers at some layers, given as {layer: the new mixer's config}.
 
-    Every weight with the same name and shape is kept, and so are the values of grouped-query
-    attention in a Taylor layer, copied to each head of their group. The rest are drawn afresh.
+    A setting that the new config does not name, such as `kv_heads` or `rotary_base`, is the old
+    layer's. Every weight with the same name and shape is kept, and so are the values of
+    grouped-query attention in a Taylor layer, copied to each head of their group. The rest are
+    drawn afresh, and a warning names them.
     """
     names, mixers = list(model.config.layer_names), dict(model.config.mixers)
     for index, mixer in replacements.items():
         if index not in range(len(names)):
             raise UserError(f"there is no layer {index}; they run from 0 to {len(names) - 1}")
+        mixer = _inheriting(mixer, model.config.mixers[names[index]])
         name = mixer_for(mixer).kind.rpartition(":")[2]
         names[index] = name if mixers.get(name, mixer) == mixer else f"{name}_{index}"
         mixers[names[index]] = mixer
     used = {name: mixer for name, mixer in mixers.items() if name in names}
     config = dataclasses.replace(model.config, layers=tuple(names), depth=None, mixers=used)
 
-    weights = weights_of(model)
-    for index, mixer in replacements.items():
-        old, new = model.blocks[index].mixer, Block(config, mixer, rngs=rngs).mixer
-        kept = weights_of(old)
+    weights, changes = weights_of(model), collections.defaultdict(list)
+    for index in replacements:
+        old, new = model.blocks[index].mixer, Block(config, mixers[names[index]], rngs=rngs).mixer
+        kept, fresh = weights_of(old), weights_of(new)
         if isinstance(old, Attention) and isinstance(new, TaylorAttention):
             kept["value.kernel"] = _ungrouped(old, kept["value.kernel"])
-        for name, fresh in weights_of(new).items():
-            fits = name in kept and kept[name].shape == fresh.shape
-            weights[f"blocks.{index}.mixer.{name}"] = kept[name] if fits else fresh
+        drawn = [n for n in fresh if n not in kept or kept[n].shape != fresh[n].shape]
+        for name in fresh:
+            weights[f"blocks.{index}.mixer.{name}"] = (fresh if name in drawn else kept)[name]
+        for verb, which in ("drawn afresh", drawn), ("dropped", sorted(kept.keys() - fresh.keys())):
+            if which:
+                changes[f"{verb}: {', '.join(which)}"].append(str(index))
+    for change, layers in changes.items():
+        terminal.warn(f"in layer {', '.join(layers)}, these weights are {change}.")
     return Blueprint(config).build(weights)
+
+
+def _inheriting(new: Any, old: Any) -> Any:
+    offered = inherited_settings(old, type(new))
+    taken = {name: value for name, value in offered.items() if not was_named(new, name)}
+    if taken.get("kv_heads") and taken.get("heads", new.heads) % taken["kv_heads"]:
+        del taken["kv_heads"]
+    return dataclasses.replace(new, **taken)
 
 
 def inherited_settings(old: Any, new_class: type) -> dict[str, Any]:

@@ -8,6 +8,9 @@ import jax.numpy as jnp
 
 from pallas_kernels.errors import UserError
 
+# Beyond these, dividing would take the logits out of the range of float32.
+COLDEST, HOTTEST = 1e-20, 1e20
+
 
 @dataclasses.dataclass(frozen=True)
 class Sampler:
@@ -29,9 +32,9 @@ class Sampler:
     def __call__(self, logits: jax.Array, key: jax.Array) -> jax.Array:
         """One token for each row of `logits` [batch, vocabulary]."""
         logits = logits[:, : self.vocab_size]
-        if self.temperature == 0:
+        if self.temperature < COLDEST:
             return logits.argmax(axis=-1)
-        logits /= self.temperature
+        logits /= min(self.temperature, HOTTEST)
         if self.top_k is None and self.top_p is None:
             return jax.random.categorical(key, logits)
         size = logits.shape[-1]

@@ -1,13 +1,24 @@
 """What every converter of another project's checkpoint needs."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from based_jax import terminal
 from pallas_kernels.errors import UserError
 
 _REQUIRED = object()
+# Keys in which tools note who wrote the file, and keys that name tokens.
+_STAMP = re.compile(r"^_(?!target_)|(^|[_.])(version|commit|revision|token_ids?)$")
+# A key with one of these words in it would change the mathematics in some model of the family.
+_MATHEMATICAL = re.compile(
+    r"(^|_)(act|activation|alibi|attention|attn|auto_map|bias|bits|causal|clamp|clip|compression"
+    r"|dim|emb\w*|experts?|factor|heads?|hidden|layers?|logits?|mlp|moe|multiplier|mup|\w*norm|nope"
+    r"|parallel|position\w*|qkv?|quant\w*|residual|rope|rotary|scal[aei]\w*|softcap\w*|sparsity"
+    r"|window)(_|$)"
+)
 
 
 class Settings:
@@ -49,14 +60,30 @@ class Settings:
 
     def refuse_unread(self, *inert: str) -> None:
         """Refuses the keys that nothing has read, apart from those known to change nothing."""
-        if key := min(self._fields.keys() - self._read - set(inert), default=None):
+        for key in self._unread(inert):
             raise self.refuse(key, self._fields[key])
+
+    def refuse_mathematical(self, *inert: str) -> None:
+        """For a config to which any tool may add: other unread keys get only a warning."""
+        switched_on = [key for key in self._unread(inert) if not _is_off(self._fields[key])]
+        for key in filter(_MATHEMATICAL.search, switched_on):
+            raise self.refuse(key, self._fields[key])
+        if switched_on:
+            terminal.warn(f"{self._source}: ignoring {', '.join(switched_on)} in config.json.")
+
+    def _unread(self, inert: tuple[str, ...]) -> list[str]:
+        unread = self._fields.keys() - self._read - set(inert)
+        return sorted(key for key in unread if not _STAMP.search(key))
 
     def refuse(self, key: str, value: Any) -> UserError:
         return UserError(
             f"{self._source}: the setting {self._prefix}{key}={value!r} is not implemented, "
             "so this checkpoint cannot be loaded"
         )
+
+
+def _is_off(value: Any) -> bool:
+    return value is None or value is False or value in ([], {})
 
 
 class Tensors:

@@ -18,6 +18,8 @@ from based_jax.pretrained.files import CheckpointFiles
 from pallas_kernels.errors import UserError
 
 FORMAT, FORMAT_VERSION = "based-jax export", 1
+# Stands in the folder while we write, to say that the files there are ours to replace.
+UNFINISHED = "export.unfinished"
 # What the model needs to read data as it did in training.
 DATA_KEYS = ("length", "isolate_documents", "classes", "text_field", "label_field")
 
@@ -46,19 +48,23 @@ def export(
     }
     files = {
         "model.safetensors": safetensors.numpy.save(weights),
-        tokenizers.FILE_NAME: tokenizer.to_json(),
-        "finetune.yaml": to_yaml(fine_tuning),
+        tokenizers.FILE_NAME: tokenizer.to_json().encode(),
+        "finetune.yaml": to_yaml(fine_tuning).encode(),
     }
 
     def write() -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        for name in (*files, "config.json", "run.json"):
-            if (folder / name).exists():
+        begun = (folder / UNFINISHED).exists() and storage.is_manifest(folder / UNFINISHED, FORMAT)
+        for name in ("config.json", "run.json", *([] if begun else [*files, UNFINISHED])):
+            # Nothing is lost by writing the same bytes again.
+            if (folder / name).exists() and (folder / name).read_bytes() != files.get(name):
                 raise UserError(f"{folder} already holds {name}; export to a new folder")
+        storage.write_manifest(folder / UNFINISHED, FORMAT, FORMAT_VERSION, {})
         for name, content in files.items():
-            storage.write_atomically(folder / name, content)  # type: ignore[arg-type]
+            storage.write_atomically(folder / name, content)
         manifest = {"model": fields, "data": reading}
         storage.write_manifest(folder / "config.json", FORMAT, FORMAT_VERSION, manifest)
+        (folder / UNFINISHED).unlink()
 
     hosts.on_first(write)
 

@@ -1,7 +1,10 @@
 """The files of a checkpoint, in a folder or on the hub."""
 
 import functools
+import itertools
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
-from based_jax import hub, storage
+from based_jax import hub, storage, terminal
 from based_jax.pretrained.torch_archive import read_torch_archive
 from pallas_kernels.errors import UserError
 
@@ -33,6 +36,14 @@ class CheckpointFiles:
             return self._download(name)
         return self.folder / name if (self.folder / name).exists() else None
 
+    def find_optional(self, name: str) -> epath.Path | None:
+        """`find`, for a file that a cached model can do without."""
+        try:
+            return self.find(name)
+        except hub.Unreachable:
+            terminal.warn(f"the hub cannot be reached, so {self.source} is read with no {name}.")
+            return None
+
     def config(self) -> dict[str, Any]:
         path = self.find("config.json")
         if path is None:
@@ -44,11 +55,18 @@ class CheckpointFiles:
 
     def tensors(self) -> dict[str, np.ndarray]:
         readers = {"model.safetensors": _read_safetensors, "pytorch_model.bin": read_torch_archive}
-        for name, read in readers.items():
-            if path := self.find(name):
-                return read(path)
-            if index := self.find(f"{name}.index.json"):
-                return {k: x for shard in self._shards(index) for k, x in read(shard).items()}
+        unreachable = None
+        for (name, read), index in itertools.product(readers.items(), ("", ".index.json")):
+            try:
+                path = self.find(name + index)
+            except hub.Unreachable as error:  # Another form may be cached.
+                unreachable = unreachable or error
+                continue
+            if path:
+                shards = self._shards(path) if index else [path]
+                return {key: x for shard in shards for key, x in read(shard).items()}
+        if unreachable:
+            raise unreachable
         raise UserError(f"{self.source} has no model.safetensors or pytorch_model.bin; add one")
 
     def _shards(self, index: epath.Path) -> Iterator[epath.Path]:
@@ -64,8 +82,12 @@ class CheckpointFiles:
 
 def _read_safetensors(path: epath.Path) -> dict[str, np.ndarray]:
     try:
-        if storage.is_remote(path):
-            return safetensors.numpy.load(path.read_bytes())
-        return safetensors.numpy.load_file(os.fspath(path))
+        if not storage.is_remote(path):
+            return safetensors.numpy.load_file(os.fspath(path))
+        # The library reads bfloat16 from a file, but not from bytes.
+        with path.open("rb") as remote, tempfile.NamedTemporaryFile() as local:
+            shutil.copyfileobj(remote, local, 1 << 26)  # type: ignore[misc]
+            local.flush()
+            return safetensors.numpy.load_file(local.name)
     except (safetensors.SafetensorError, TypeError, KeyError) as error:
         raise UserError(f"{path} is not whole safetensors ({error}); download it again") from None

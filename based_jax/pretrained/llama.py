@@ -3,15 +3,16 @@
 import numpy as np
 
 from based_jax.mixers import AttentionConfig
-from based_jax.model.config import ModelConfig
+from based_jax.model.config import MAX_DEPTH, ModelConfig
 from based_jax.pretrained.conversion import Settings, Tensors
 
 # These describe training, the tokenizer or the file, and change no logit.
 INERT_KEYS = (
-    *("_name_or_path", "architectures", "transformers_version", "transformers.js_config"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype", "use_cache"),
-    *("attention_dropout", "initializer_range", "is_llama_config", "pretraining_tp"),
-    *("max_position_embeddings", "max_sequence_length", "_attn_implementation_autoset"),
+    *("architectures", "transformers.js_config", "dtype", "torch_dtype", "use_cache"),
+    *("attention_dropout", "hidden_dropout", "initializer_range", "is_llama_config"),
+    *("max_position_embeddings", "max_sequence_length", "pretraining_tp", "max_window_layers"),
+    *("attn_implementation", "use_flash_attention", "use_flash_attention_2", "use_flash_attn"),
+    *("output_attentions", "output_hidden_states", "output_logits", "chunk_size_feed_forward"),
 )
 MATRICES = {
     "self_attn.q_proj": "mixer.query",
@@ -46,15 +47,24 @@ def convert(settings: Settings, tensors: Tensors) -> tuple[ModelConfig, dict[str
 
 def _config(settings: Settings) -> ModelConfig:
     width, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
+    depth = settings.size("num_hidden_layers")
     settings.require("head_dim", width // heads)
     settings.require("hidden_act", "silu")
     settings.require("mlp_bias", False)
     settings.require("rope_interleaved", False)
-    settings.require("rope_scaling", None)
-    rope = settings.section("rope_parameters")
-    rope.require("rope_type", "default")
-    base = rope.get("rope_theta", int | float, settings.get("rope_theta", int | float, 10_000))
-    rope.refuse_unread()
+    for key in "is_causal", "use_rope":
+        settings.require(key, True)
+    settings.require("layer_types", ["full_attention"] * min(depth, MAX_DEPTH))
+    if settings.get("use_sliding_window", bool, True):
+        settings.require("sliding_window", None)
+    settings.require("partial_rotary_factor", 1)
+    base = settings.get("rope_theta", int | float, 10_000)
+    for rope in map(settings.section, ("rope_scaling", "rope_parameters")):
+        rope.require("rope_type", "default")
+        rope.require("type", "default")
+        rope.require("partial_rotary_factor", 1)
+        base = rope.get("rope_theta", int | float, base)
+        rope.refuse_unread()
     attention = AttentionConfig(
         heads=heads,
         kv_heads=settings.get("num_key_value_heads", int, None),
@@ -65,11 +75,11 @@ def _config(settings: Settings) -> ModelConfig:
         vocab_size=settings.size("vocab_size"),
         width=width,
         layers=("attention",),
-        depth=settings.size("num_hidden_layers"),
+        depth=depth,
         mixers={"attention": attention},
         mlp_width=settings.size("intermediate_size"),
         norm_epsilon=settings.get("rms_norm_eps", float, 1e-6),
         tied_head=settings.get("tie_word_embeddings", bool, False),
     )
-    settings.refuse_unread(*INERT_KEYS)
+    settings.refuse_mathematical("sliding_window", *INERT_KEYS)
     return config

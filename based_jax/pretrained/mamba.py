@@ -37,6 +37,17 @@ def convert(settings: Settings, tensors: Tensors) -> tuple[ModelConfig, dict[str
     return config, weights
 
 
+def is_the_authors(settings: Settings) -> bool:
+    """Whether it reads GPT-2's ids, and not GPT-NeoX's as the Mambas of state-spaces do.
+
+    Both say 50,277 ids. The authors' pads them to 50,288, and keeps keys of a GPT-2 config.
+    """
+    if settings.get("n_embd", int, None) or settings.size("vocab_size", 50277) == 50257:
+        return True
+    first = settings.section("ssm_cfg").get("layer", str, "Mamba1") == "Mamba1"
+    return first and settings.padded_vocabulary(default=50277, default_multiple=8) == 50288
+
+
 def _config(settings: Settings) -> ModelConfig:
     settings.require("rms_norm", True)
     settings.require("tie_embeddings", True)

@@ -12,7 +12,7 @@ from based_jax.mesh import make_mesh
 from based_jax.model.language_model import LanguageModel
 from based_jax.run.folder import RunFolder
 from based_jax.run.saver import Saver
-from based_jax.training import resume
+from based_jax.training import resume, run_tokenizer
 from based_jax.training.metrics import MetricsLog, Profile
 from based_jax.training.progress import Progress
 from based_jax.training.step import Trainer
@@ -33,7 +33,8 @@ def train(
     Returns the last row of metrics, whether the run finished, and the paths of it and its plot.
     """
     trainer, run = Trainer(config, make_mesh(config.mesh)), RunFolder(workdir)
-    return sitting(trainer, hosts.together(lambda: open_data(config)), run, profile_step).report
+    data = hosts.together(lambda: open_data(run_tokenizer.as_begun(config, run)))
+    return sitting(trainer, data, run, profile_step).report
 
 
 def sitting(
@@ -50,7 +51,8 @@ def sitting(
 
         hosts.on_first(claim)
         start = resume.starting_point(trainer, run)
-        hosts.on_first(lambda: run.record(config, data.tokenizer, data.fingerprints))
+        tokenizer = hosts.on_first(lambda: run_tokenizer.to_keep(config, data, run))
+        hosts.on_first(lambda: run.record(config, tokenizer, data.fingerprints))
         log = hosts.together(lambda: MetricsLog(run.path, start.step))
         stack.callback(log.close)
         saver = Saver(run.checkpoints, config.train.keep_checkpoints)

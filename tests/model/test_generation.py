@@ -83,6 +83,9 @@ def test_casting_for_inference_changes_neither_the_logits_nor_the_original():
         (Sampler(1.0, top_k=3), [2, 8, 0, 5]),
         (Sampler(1.0, top_p=0.6), [0, 8, 0, 5]),
         (Sampler(1.0, top_p=0.01), [0, 1, 0, 0]),
+        (Sampler(1e-40), [0, 1, 0, 0]),
+        (Sampler(1e-300, top_p=0.9), [0, 1, 0, 0]),
+        (Sampler(1e300, top_k=2), [0, 1, 0, 1]),
         (Sampler(1.0, vocab_size=2), [2, 8, 0, 0]),
     ],
 )
@@ -106,3 +109,13 @@ def test_sampled_frequencies(sampler, weights):
 def test_bad_arguments_are_named(prompts, options, message):
     with pytest.raises(UserError, match=message):
         generate(small_model(), prompts, max_new_tokens=1, **options)
+
+
+def test_logits_that_are_not_numbers_are_an_error_unless_the_row_has_stopped():
+    model = small_model(dataclasses.replace(CONFIG, learned_positions=8))
+    prompts = [[5], [1, 2, 3, 4, 5, 6, 7]]
+    _, last = generate(model, prompts, max_new_tokens=2)
+    with pytest.raises(UserError, match=r"NaN.*learned_positions \(8\)"):
+        generate(model, prompts, max_new_tokens=3)
+    first, second = generate(model, prompts, max_new_tokens=6, stop_tokens=[last[0], 10**11])
+    assert len(first) == 6 and not second

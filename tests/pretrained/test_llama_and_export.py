@@ -10,7 +10,7 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 import based_jax
-from based_jax import mixers
+from based_jax import mixers, storage
 from based_jax.model.weights import weights_of
 from pallas_kernels.errors import UserError
 from tests.cli.commands import based, metrics, mistake, write_text
@@ -100,6 +100,11 @@ def test_a_sharded_llama_with_grouped_heads(llama, tensors):
         {"sliding_window": 8},
         {"hidden_act": "gelu"},
         {"head_dim": 8},
+        {"partial_rotary_factor": 0.5},
+        {"attn_logit_softcapping": 30.0},
+        {"embedding_multiplier": 12},
+        {"is_causal": False},
+        {"auto_map": {"AutoModel": "own.Model"}},
         {"quantization_config": {"bits": 4}},
     ],
     ids=lambda change: next(iter(change)),
@@ -107,6 +112,65 @@ def test_a_sharded_llama_with_grouped_heads(llama, tensors):
 def test_a_setting_that_we_lack_is_refused_by_name(llama, change):
     (llama / "config.json").write_text(json.dumps(CONFIG | change))
     assert next(iter(change)) in mistake("generate", "--checkpoint", llama, "--prompt=a")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"unsloth_version": "2025.3.19", "unsloth_fixed": True, "_commit_hash": "abc"},
+        {"sliding_window": None, "use_qk_norm": False, "rope_scaling": {"rope_type": "default"}},
+        {"sliding_window": 8, "use_sliding_window": False, "partial_rotary_factor": 1.0},
+        {"layer_types": ["full_attention"] * 2, "output_hidden_states": True, "unk_token_id": 0},
+        {"trained_by": "someone", "max_length": 4096, "id2label": {"0": "no"}},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_key_that_changes_nothing_is_passed_over(llama, change):
+    before = based_jax.load(llama).config
+    (llama / "config.json").write_text(json.dumps(CONFIG | change))
+    assert based_jax.load(llama).config == before
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "finetune.yaml", "config.json"])
+def test_an_export_cut_short_runs_again(name, llama, tmp_path, monkeypatch):
+    out, write = tmp_path / "out", storage.write_atomically
+
+    def fill_the_disk(path, content):
+        if path.name == name:
+            raise OSError("No space left on device")
+        write(path, content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "write_atomically", fill_the_disk)
+        assert "No space" in mistake("export", "--checkpoint", llama, "--output", out)
+    command = "export", "--checkpoint", llama, "--output", out, "--replace=0=window"
+    based(*command)
+    (out / "config.json").unlink()  # As the first release left one.
+    based(*command)
+    assert based_jax.load(out).config.layer_names == ("window", "attention")
+    assert len(list(out.iterdir())) == 4
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json", "export.unfinished"])
+def test_an_export_replaces_nobodys_file(name, llama, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    (out / name).write_text("mine")
+    assert name in mistake("export", "--checkpoint", llama, "--output", out)
+    assert [path.read_text() for path in out.iterdir()] == ["mine"]
+
+
+def test_a_new_mixer_inherits_what_its_config_does_not_name(llama, capsys):
+    model = based_jax.load(llama)
+
+    def replaced(config):
+        return based_jax.replace_mixers(model, {0: config}, rngs=nnx.Rngs(0))
+
+    for config in mixers.WindowConfig(window=12), mixers.WindowConfig(4, window=12):
+        np.testing.assert_allclose(logits_of(replaced(config)), logits_of(model), atol=1e-5)
+    assert "WARNING" not in capsys.readouterr().err
+    named = replaced(mixers.WindowConfig(kv_heads=None, rotary_base=10_000.0))
+    assert named.config.mixers["window"] == mixers.WindowConfig(heads=4)
+    assert "layer 0, these weights are drawn afresh: key.kernel, value" in capsys.readouterr().err
 
 
 def test_an_export_gives_identical_logits_and_is_never_overwritten(llama, tmp_path):

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import os
 from typing import Any
 
 from lm_eval import utils
@@ -37,6 +38,10 @@ class HarnessModel(TemplateLM):
     def eot_token_id(self) -> int:
         return self.text.tokenizer.eos_id
 
+    @property
+    def prefix_token_id(self) -> int:
+        return self.text.tokenizer.special.prefix_id
+
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
@@ -46,10 +51,13 @@ class HarnessModel(TemplateLM):
         )
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        if context.strip():
-            return super()._encode_pair(context, continuation)
-        # The harness would move all of it to the continuation, and lose a token of that.
-        return self.tok_encode(context), self.tok_encode(continuation, False)
+        """As the harness does, but a token that spans the join is scored with the continuation."""
+        whole = self.tok_encode(context + continuation)
+        alone = self.tok_encode(context.rstrip() or context)
+        shared = len(os.path.commonprefix([whole, alone]))
+        if continuation and shared == len(whole):
+            raise UserError(f"the answer {continuation!r} adds no token to its context; drop it")
+        return whole[:shared] or [self.prefix_token_id], whole[shared:]
 
     def _loglikelihood_tokens(self, requests: list, **_: Any) -> list[Any]:
         return list(map(tuple, self.text.score([request[1:] for request in requests])))
@@ -59,7 +67,7 @@ class HarnessModel(TemplateLM):
             (index, utils.make_disjoint_window(window))
             for index, request in enumerate(requests)
             for window in utils.get_rolling_token_windows(
-                self.tok_encode(request.args[0], False), self.eot_token_id, self.text.length, 1
+                self.tok_encode(request.args[0], False), self.prefix_token_id, self.text.length, 1
             )
         ]
         totals, scores = [0.0] * len(requests), self.text.score([pair for _, pair in windows])

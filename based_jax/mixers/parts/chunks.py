@@ -79,13 +79,16 @@ class Gates(NamedTuple):
         """`log_decay` [batch, chunk, heads] is what each token applies before it writes."""
         documents, entering, leaving = (x[..., None] for x in chunk)
         real = documents != PADDING
-        total = jnp.cumsum(real * (0.0 if log_decay is None else log_decay), axis=1)
-        visible = jnp.tril(documents == documents.mT)[:, None]
-        between = total.mT[..., None] - total.mT[..., None, :]
+        steps = real * (jnp.float32(0) if log_decay is None else log_decay)
+        total, visible = jnp.cumsum(steps, axis=1), jnp.tril(documents == documents.mT)[:, None]
+        # Each span is summed alone. As a difference of totals, it would drown in the rounding of
+        # any strong decay before it.
+        up_to = jnp.tri(steps.shape[1], dtype=jnp.float32)
+        between = jnp.matmul(steps.mT[:, :, None] * up_to, jnp.tril(up_to, -1), precision="highest")
         return cls(
             jnp.exp(jnp.where(visible, between, -jnp.inf)),
             ((documents == entering) * jnp.exp(total))[..., None],
-            ((documents == leaving) * jnp.exp(total[:, -1:] - total))[..., None],
+            ((documents == leaving) * jnp.exp(between[:, :, -1].mT))[..., None],
             ((entering == leaving) * jnp.exp(total[:, -1:])).mT[..., None],
         )
 

@@ -1,0 +1,48 @@
+"""The special tokens that a run trains with, and those that it keeps for generating and scoring."""
+
+import dataclasses
+
+from based_jax.config.schema import Config
+from based_jax.data import tokenizers
+from based_jax.data.training_data import TextData, TrainingData
+from based_jax.loading import load_tokenizer
+from based_jax.pretrained.files import CheckpointFiles
+from based_jax.run.checkpoints import saved_steps
+from based_jax.run.folder import RunFolder
+
+
+def as_begun(config: Config, run: RunFolder) -> Config:
+    """`config`, but if the run has begun, with its own copy of the same tokenizer.
+
+    Its documents then end as they did, whatever the tokenizer's files declare by now.
+    """
+    if config.task is not None or not _has_begun(run):
+        return config
+    if not _alike(*map(tokenizers.open_tokenizer, (config.data.tokenizer, run.path))):
+        return config  # The run refuses it, and says why.
+    data = dataclasses.replace(config.data, tokenizer=str(run.path))
+    return dataclasses.replace(config, data=data)
+
+
+def to_keep(config: Config, data: TrainingData, run: RunFolder) -> tokenizers.Tokenizer:
+    """Its prompts open as the training text does, and it stops where its first weights did too."""
+    if not isinstance(data, TextData):
+        return data.tokenizer
+    first, last = data.edge_ids
+    special = data.tokenizer.special.as_trained(with_start=first == data.tokenizer.bos_id)
+    if last in data.tokenizer.hidden_spellings:  # Text tokenised earlier may end with another.
+        special = special.also_ending_at([last])
+    origin = str(run.path) if _has_begun(run) else config.train.init_from
+    if origin is not None and CheckpointFiles(origin).find_optional(tokenizers.FILE_NAME):
+        earlier = load_tokenizer(origin)
+        if _alike(earlier, data.tokenizer):
+            special = special.also_ending_at(earlier.special.end_ids)
+    return tokenizers.with_special(data.tokenizer, special)
+
+
+def _has_begun(run: RunFolder) -> bool:
+    return bool(saved_steps(run.checkpoints)) and (run.path / tokenizers.FILE_NAME).exists()
+
+
+def _alike(first: tokenizers.Tokenizer, second: tokenizers.Tokenizer) -> bool:
+    return tokenizers.definition_fingerprint(first) == tokenizers.definition_fingerprint(second)
