@@ -7,6 +7,7 @@ from etils import epath
 from based_jax import terminal
 from based_jax.config.schema import Format
 from based_jax.data import fasta, formats, records
+from based_jax.data.bucket_reads import naming_failures
 from based_jax.data.text_files import Progress, text_blocks
 from pallas_kernels.errors import UserError
 
@@ -63,7 +64,7 @@ def _parquet_texts(path: epath.Path, field: str) -> Iterator[str]:
     from pyarrow import parquet
 
     try:
-        with path.open("rb") as file:
+        with naming_failures(path), path.open("rb") as file:
             table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             column = records.find([field], table.schema_arrow.names, path)
             if column is None:
@@ -78,6 +79,6 @@ def _parquet_texts(path: epath.Path, field: str) -> Iterator[str]:
                     raise UserError(f"{path}, row {row}: {column!r} holds no text; mend or drop it")
                 yield text
     except (pyarrow.ArrowException, OSError) as error:
-        if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+        if isinstance(error, OSError) and (error.errno or error.__cause__):
             raise  # The storage failed, and the file may be whole.
         raise UserError(f"{path} is not a whole Parquet file ({error}); fetch it again") from None

@@ -16,7 +16,7 @@ from based_jax.data.tokenizers import Tokenizer
 from based_jax.model.language_model import unknown_token
 from pallas_kernels.errors import UserError
 
-BLOCK_TOKENS = 1 << 22
+BLOCK_TOKENS, MAX_KEPT_TOKENS = 1 << 22, 1 << 25
 
 
 class HeldOutSets(NamedTuple):
@@ -47,8 +47,11 @@ def open_sets(
         source = open_source(
             group, tokenizer, text_field=data.text_field, format=data.format, held_out=True
         )
+        count = rows(source).tokens
+        if any(map(storage.is_remote, group)) and count <= MAX_KEPT_TOKENS:
+            source = _InMemory(source, count, data.isolate_documents)
         try:
-            sums.append(_checked(source, rows(source).tokens, vocab_size, tokenizer.unscored_id))
+            sums.append(_checked(source, count, vocab_size, tokenizer.unscored_id))
         except UserError as error:
             raise UserError(f"in the held-out data {''.join(group)}: {error}") from None
         sources.append(source)
@@ -63,6 +66,23 @@ def names_of(paths: Sequence[str]) -> list[str]:
         return names
     shared = os.path.commonpath(list(map(os.path.dirname, whole)))
     return [os.path.relpath(path, shared) for path in whole]
+
+
+class _InMemory:
+    """The head of a source in a bucket, where scoring would otherwise wait for every row."""
+
+    def __init__(self, source: TokenSource, count: int, with_starts: bool) -> None:
+        self._tokens, self.fingerprint = source.tokens(0, count), source.fingerprint
+        self._starts = source.starts(0, count * with_starts)
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def tokens(self, start: int, stop: int) -> np.ndarray:
+        return self._tokens[start:stop]
+
+    def starts(self, start: int, stop: int) -> np.ndarray:
+        return self._starts[start:stop]
 
 
 def _checked(source: TokenSource, count: int, vocab_size: int, unscored_id: int | None) -> str:

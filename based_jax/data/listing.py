@@ -12,6 +12,7 @@ from etils import epath
 from based_jax import storage, terminal
 from based_jax.config.schema import Format
 from based_jax.data import formats, own_files
+from based_jax.data.bucket_reads import naming_failures
 from based_jax.data.store import MANIFEST, PROGRESS
 from pallas_kernels.errors import UserError
 
@@ -28,12 +29,13 @@ def expand(
         path = storage.resolve(pattern)
         if output in (path, *path.parents):
             raise UserError(f"{output} holds the input; give the store a folder of its own")
-        if path.exists() and not path.is_dir():
-            paths.append(path)
-        elif not path.exists() and (megatron := path.parent / f"{path.name}.idx").exists():
-            paths.append(megatron)
-        else:
-            paths += _search(pattern, path, named, output)
+        with naming_failures(path):
+            if path.exists() and not path.is_dir():
+                paths.append(path)
+            elif not path.exists() and (megatron := path.parent / f"{path.name}.idx").exists():
+                paths.append(megatron)
+            else:
+                paths += _search(pattern, path, named, output)
     return paths
 
 

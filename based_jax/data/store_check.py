@@ -9,6 +9,7 @@ from etils import epath
 from tqdm import tqdm
 
 from based_jax.data import store, tokenizers
+from based_jax.data.bucket_reads import naming_failures
 
 BLOCK_BYTES = 1 << 24
 
@@ -104,7 +105,7 @@ def _check_size(path: epath.Path, size: int) -> Finding | None:
 
 
 def _blocks(path: epath.Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
+    with naming_failures(path), path.open("rb") as file:
         yield from iter(lambda: file.read(BLOCK_BYTES), b"")  # type: ignore[misc]
 
 

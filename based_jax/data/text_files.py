@@ -13,6 +13,7 @@ import zstandard
 from etils import epath
 
 from based_jax.data.binary_files import HEAD_BYTES, refuse_known_kind
+from based_jax.data.bucket_reads import naming_failures
 from pallas_kernels.errors import UserError
 
 BLOCK_BYTES = 1 << 18
@@ -38,7 +39,7 @@ def no_progress(count: int) -> None:
 def text_blocks(path: epath.Path, progress: Progress = no_progress) -> Generator[str, None, None]:
     """The file's text, a block at a time, with its whitespace untouched."""
     decoder, line, head = None, 1, b""
-    with contextlib.closing(_byte_blocks(path, progress)) as blocks:
+    with naming_failures(path), contextlib.closing(_byte_blocks(path, progress)) as blocks:
         for block in blocks:
             if decoder is None:
                 marks = (name for mark, name in _MARKS.items() if block.startswith(mark))

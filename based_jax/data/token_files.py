@@ -14,7 +14,7 @@ import numpy as np
 from etils import epath
 
 from based_jax import storage
-from based_jax.data.parallel import read_each
+from based_jax.data.bucket_reads import naming_failures, read_each
 from pallas_kernels.errors import UserError
 
 OFFSETS_AT_ONCE = 1 << 22
@@ -64,11 +64,8 @@ class ArrayFile:
         first, last = (self.offset + index * self.dtype.itemsize for index in (start, stop))
         if storage.is_remote(self.path):
             filesystem, inner = fsspec.url_to_fs(os.fspath(self.path))
-            try:
+            with naming_failures(self.path):
                 data = filesystem.cat_file(inner, first, last)
-            except storage.failures() as error:  # gcsfs has retried what may pass.
-                cause = "it is missing" if isinstance(error, FileNotFoundError) else repr(error)
-                raise UserError(f"cannot read {self.path} ({cause}); check the bucket") from None
         else:
             whole = _mapped(os.fspath(self.path), self) if self._held is None else self._held
             data = whole[first:last].tobytes()

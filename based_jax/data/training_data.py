@@ -8,9 +8,9 @@ from based_jax import storage
 from based_jax.config.schema import Config
 from based_jax.data import tokenizers
 from based_jax.data.batches import Batch, stack, training_rows
+from based_jax.data.bucket_reads import read_each
 from based_jax.data.held_out_sets import open_sets
 from based_jax.data.labelled import LabelledData
-from based_jax.data.parallel import read_each
 from based_jax.data.sources import open_source
 from based_jax.data.task_data import TaskData
 from pallas_kernels.errors import UserError
