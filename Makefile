@@ -50,12 +50,13 @@ test-oldest-compilers: $(UV)
 		nvidia-cuda-nvcc jax-triton==0.3.1 triton==3.6.0 absl-py pytest
 	JAX_PLATFORMS=cpu .venv-oldest/bin/pytest -m compilers tests/kernels/test_gpu_compiles.py
 
-# The wheel, built from the sdist, with no lock: first on the oldest Python, and then as plain pip
-# installs it today on the newer one.
+# The wheel, built from the sdist, with no lock: first on the oldest Python with the oldest libraries
+# that we allow, and then as plain pip installs it today.
 test-wheel: $(UV)
 	$(UV) build --quiet --clear --python "$(PYTHON)"
 	$(UV) venv --quiet --clear --python 3.11 .venv-wheel
-	$(UV) pip install --quiet --python .venv-wheel dist/*.whl pytest
+	$(UV) pip install --quiet --python .venv-wheel --resolution lowest-direct \
+		-r pyproject.toml dist/*.whl "pytest>=8"
 	scripts/check-wheel .venv-wheel
 	.venv-wheel/bin/pytest $(ON_OLDEST_PYTHON)
 	"$(PYTHON)" -m venv --clear .venv-pip
