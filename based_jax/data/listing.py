@@ -36,6 +36,9 @@ def expand(
                 paths.append(megatron)
             else:
                 paths += _search(pattern, path, named, output)
+    real = collections.Counter(p if storage.is_remote(p) else os.path.realpath(p) for p in paths)
+    if repeated := next((path for path, count in real.items() if count > 1), None):
+        terminal.warn_once(f"{repeated} is named or linked {real[repeated]} times; each counts.")
     return paths
 
 

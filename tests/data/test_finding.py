@@ -15,6 +15,8 @@ import pytest
 from pyarrow import feather
 
 from based_jax import terminal
+from based_jax.config.schema import DataConfig
+from based_jax.data.labelled import read_examples
 from based_jax.data.sources import open_source
 from based_jax.data.tokenizers import ByteTokenizer
 from based_jax.run import folder
@@ -55,6 +57,21 @@ def refusal(*paths, **options):
 def test_a_glob_counts_each_file_once(pattern, tmp_path):
     write(tmp_path, {"g/a.txt": "a", "g/s/b.txt": "b", "g/s/t/c.txt": "c"})
     assert text(pattern) == "a|b|c|"
+
+
+def test_a_file_that_is_named_or_linked_twice_is_pointed_out(tmp_path, capsys):
+    write(tmp_path, {"g/a.txt": "a", "h/b.txt": "b"})
+    (tmp_path / "h/link.txt").symlink_to("b.txt")
+    assert text("g", "g/a.txt") == "a|a|" and "a.txt is named" in capsys.readouterr().err
+    assert text("h") == "b|b|" and "b.txt is named" in capsys.readouterr().err
+
+
+def test_classes_are_found_under_brackets_and_beside_a_run(tmp_path):
+    write(tmp_path, {"d[1]/x/0.txt": "a", "d[1]/y/0.txt": "b"})
+    shutil.copytree(STORED / "v1/run", "d[1]/run")
+    config = DataConfig(classes=("x", "y"), length=2)
+    examples, _ = read_examples(config, ByteTokenizer(), ["d[1]"], "train")
+    assert examples.answers.tolist() == [[257], [258]]
 
 
 @pytest.mark.parametrize("name", ["d[1]", "d*", "d?", "[d]1"])
