@@ -97,10 +97,10 @@ def positions(documents: jax.Array, carried: jax.Array) -> tuple[jax.Array, jax.
 
     `carried` [batch] is the number of tokens that document 0 already has.
     """
-    time = jnp.arange(documents.shape[1])
+    time = jnp.arange(documents.shape[1], dtype=jnp.int32)
     starts = documents > jnp.pad(documents[:, :-1], ((0, 0), (1, 0)))
     origin = jax.lax.cummax(jnp.where(starts, time, -carried[:, None]), axis=1)
-    return time - origin, (documents != PADDING).sum(axis=1) - origin[:, -1]
+    return time - origin, (documents != PADDING).sum(axis=1, dtype=jnp.int32) - origin[:, -1]
 
 
 def positions_in_place(

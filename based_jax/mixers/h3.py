@@ -79,7 +79,8 @@ class H3(RecurrentMixer, kind="h3", config=H3Config):
 
     def empty_memory(self, batch_size: int, max_length: int | None) -> Memory:
         width, size = self.shift_input.shape
-        modes = jnp.zeros((batch_size, self.heads, self.config.head_dim**2, size // 2, 2))
+        shape = (batch_size, self.heads, self.config.head_dim**2, size // 2, 2)
+        modes = jnp.zeros(shape, jnp.float32)
         return Memory(jnp.zeros((batch_size, size - 1, width), self.out.dtype), modes)
 
     def mix(

@@ -73,7 +73,7 @@ class LinearAttention(RecurrentMixer, kind="linear", config=LinearConfig):
         self.out = Dense(width, width, ("heads", "embed"), std=output_std, dtype=dtype, rngs=rngs)
         if config.feature_map == "performer":
             count = config.performer_features
-            blocks = jax.random.orthogonal(rngs.params(), dim, (-(-count // dim),))
+            blocks = jax.random.orthogonal(rngs.params(), dim, (-(-count // dim),), jnp.float32)
             self.directions = constant(blocks.reshape(-1, dim)[:count] * (dim / count) ** 0.5)
 
     def empty_memory(self, batch_size: int, max_length: int | None) -> Memory:

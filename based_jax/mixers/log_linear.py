@@ -68,7 +68,7 @@ class LogLinearAttention(ScalarDecay, kind="log_linear", config=LogLinearConfig)
             return jnp.minimum(32 - jax.lax.clz(a ^ b), count - 1)
 
         def one_hot(level: jax.Array) -> jax.Array:
-            return jax.nn.one_hot(level, count)
+            return jax.nn.one_hot(level, count, dtype=jnp.float32)
 
         def step(carried: tuple, chunk: Chunk, position: jax.Array, *inputs: Any) -> tuple:
             memory, length = carried

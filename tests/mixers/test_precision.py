@@ -7,6 +7,7 @@ import pytest
 from flax import nnx
 
 import based_jax
+from based_jax import mixers
 from based_jax.mixers.base import mixer_for
 from tests.mixers.test_contracts import CONFIGS, LENGTH, WIDTH, build, call, inputs
 from tests.pretrained.test_special_tokens import CHAIN
@@ -29,9 +30,10 @@ def test_one_pass_equals_token_steps_when_a_strong_decay_comes_and_goes(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", [*CONFIGS, "performer"])
 def test_jaxs_64_bit_mode_changes_no_mixer(name):
-    x, config = np.asarray(inputs()), CONFIGS[name]
+    x = np.asarray(inputs())
+    config = CONFIGS.get(name, mixers.LinearConfig(heads=2, feature_map="performer"))
     ids = np.repeat([[1, 0, 2, 2], [1, 1, 1, 1]], LENGTH // 4, axis=1)
 
     @jax.jit
@@ -41,7 +43,7 @@ def test_jaxs_64_bit_mode_changes_no_mixer(name):
         gradients = jax.grad(lambda mixer: mixer(x)[0].sum())(mixer)
         return jax.tree.leaves((fresh, y, mixer(x[:, -1:], state), mixer(x)[0], gradients))
 
-    mixer = build(name)
+    mixer = build(name) if name in CONFIGS else mixer_for(config)(WIDTH, config, rngs=nnx.Rngs(1))
     wanted = outputs(mixer)
     with jax.enable_x64(True):
         for got, want in zip(outputs(mixer), wanted, strict=True):
