@@ -2,6 +2,9 @@
 
 import dataclasses
 
+from etils import epath
+
+from based_jax import storage
 from based_jax.config.schema import Config
 from based_jax.data import tokenizers
 from based_jax.data.training_data import TextData, TrainingData
@@ -22,6 +25,20 @@ def as_begun(config: Config, run: RunFolder) -> Config:
         return config  # The run refuses it, and says why.
     data = dataclasses.replace(config.data, tokenizer=str(run.path))
     return dataclasses.replace(config, data=data)
+
+
+def as_sweep_began(config: Config, workdir: epath.Path) -> Config:
+    """`as_begun` for a sweep's point. Its path stays unless the end token would change."""
+    if config.task is not None:
+        return config
+    tokenizer = tokenizers.open_tokenizer(config.data.tokenizer)
+    if (now := tokenizers.fingerprint(tokenizer)) == tokenizers.definition_fingerprint(tokenizer):
+        return config
+    for run in map(RunFolder, storage.children(workdir / "runs")):
+        if (begun := as_begun(config, run)) is not config:
+            same = tokenizers.fingerprint(tokenizers.open_tokenizer(run.path)) == now
+            return config if same else begun
+    return config
 
 
 def to_keep(config: Config, data: TrainingData, run: RunFolder) -> tokenizers.Tokenizer:

@@ -158,3 +158,13 @@ def test_work_begun_with_a_guessed_end_token_goes_on_with_it(text, tmp_path, cap
     assert "end with id 2, though the tokenizer declares 3" in capsys.readouterr().err
     assert stored_ids(store)[:4] == [290, 294, 298, 2]
     assert based_jax.load_tokenizer(tmp_path / "new").special.end_ids == (3, 2)
+
+
+def test_a_sweep_begun_with_a_guessed_end_token_repeats_no_run(text, tmp_path):
+    model = declare(tmp_path / "model")
+    flags = "--config=tiny", "--data", text, "--eval_data", text, "--workdir", tmp_path / "sweep"
+    command = "sweep", *flags, "--set", *SMALL, f"data.tokenizer={model}", "train.steps=1"
+    before = based(*command)["points"]
+    declare(model, tokenizer_config={"eos_token": "<|turn|>"})
+    assert based(*command)["points"] == before
+    assert len(list((tmp_path / "sweep" / "runs").iterdir())) == 1

@@ -23,6 +23,7 @@ from based_jax.run.checkpoints import Diverged
 from based_jax.run.folder import RunFolder
 from based_jax.training.loop import sitting
 from based_jax.training.metrics import Work
+from based_jax.training.run_tokenizer import as_sweep_began
 from based_jax.training.step import Trainer, with_trial
 from based_jax.training.sweeps.ledger import Ledger
 from based_jax.training.sweeps.rows import Row, best_rate, check_own_rows
@@ -76,10 +77,11 @@ class Sweep:
         if not 0 <= index < count:
             raise UserError(f"the index must be below the count ({count}), not {index}")
         hosts.on_first(lambda: check_own_rows(workdir))
-        ledger = Ledger(workdir, [point.config for point in self.points])
+        points = [p._replace(config=as_sweep_began(p.config, workdir)) for p in self.points]
+        ledger = Ledger(workdir, [point.config for point in points])
         # Other machines' points too, since their rows will be compared with ours.
-        missing = [self._missing(point, ledger) for point in self.points]
-        mine = list(itertools.compress(self.points[index::count], missing[index::count]))
+        missing = [self._missing(point, ledger) for point in points]
+        mine = list(itertools.compress(points[index::count], missing[index::count]))
         # Built first, so that a mistake in the last point does not show hours in.
         trainers = [self._checked(point, ledger, together) for point in mine]
         try:
@@ -95,11 +97,11 @@ class Sweep:
         ledger.read()
         rows = [
             found | {"point": point.labels}
-            for point in self.points
+            for point in points
             for config in self._plan(point, ledger)
             if (found := ledger.row(config))
         ]
-        return rows, not any(self._missing(point, ledger) for point in self.points)
+        return rows, not any(self._missing(point, ledger) for point in points)
 
     def _plan(self, point: Point, ledger: Ledger) -> list[Config]:
         """The point's runs, as far as the finished ones determine them."""
