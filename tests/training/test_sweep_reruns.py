@@ -9,6 +9,7 @@ from etils import epath
 from matplotlib.figure import Figure
 
 from based_jax import load_config, terminal
+from based_jax.data.tokenizers import numerals
 from based_jax.training.sweeps import contents, runner
 from based_jax.training.sweeps.ledger import Ledger
 from experiments import program
@@ -139,6 +140,18 @@ def test_the_first_releases_unfinished_folder_is_found(tmp_path):
     changes = ["train.steps=6", "train.checkpoint_every=2"]
     config = runner.with_trial(load_config(STORED / "v1/sweep.yaml", changes), 0.02, 0)
     assert Ledger(workdir, [config]).run_folder(config).path.name == "1266cb6a1147"
+
+
+def test_documents_keep_the_end_token_that_the_sweep_began_with(tmp_path):
+    run = tmp_path / "s/runs/0123456789ab"
+    for folder in tmp_path, run:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "tokenizer.json").write_text(numerals(8).to_json())
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "7"}')
+    changes = [f"data.tokenizer={tmp_path}", f"data.train=[{write_text(tmp_path)}]"]
+    config = load_config("tiny", changes)
+    ledgers = (Ledger(epath.Path(tmp_path, name), [config]) for name in ("s", "new"))
+    assert [ledger.open_data(config).tokenizer.eos_id for ledger in ledgers] == [8, 7]
 
 
 def test_first_weights_are_known_by_their_contents(tmp_path):

@@ -49,6 +49,7 @@ class Ledger:
         self._codes: dict[str, str | None] = {}
         self._weights = functools.cache(contents.of_weights)
         self._tokenizer = functools.cache(tokenizers.open_tokenizer)
+        self._as_begun = functools.cache(self._find_first_tokenizer)
         self.read()
 
     def read(self) -> None:
@@ -85,11 +86,35 @@ class Ledger:
         text: Contents = {}
         if config.task is None:
             if key not in self._texts:
-                self._texts[key] = contents.of_text(data or open_data(config))
+                self._texts[key] = contents.of_text(data or self.open_data(config))
             text = self._texts[key]
         if data and (edits := [k for k, now in contents.of_text(data).items() if now != text[k]]):
             raise self._refusal(config, edits)
         return text | {"weights": self._weights(config.train.init_from), "code": self._code(config)}
+
+    def open_data(self, config: Config) -> TrainingData:
+        """With documents that end as they did when the sweep began."""
+        if config.task is not None:
+            return open_data(config)
+        data = dataclasses.replace(config.data, tokenizer=self._as_begun(config.data.tokenizer))
+        return open_data(dataclasses.replace(config, data=data))
+
+    def _find_first_tokenizer(self, name: str) -> str:
+        """`name`, or a run's copy of it if that was begun with the usual end token instead."""
+        tokenizer = self._tokenizer(name)
+        usual = tokenizers.definition_fingerprint(tokenizer)
+        if usual != tokenizers.fingerprint(tokenizer):
+            for path in self._run_paths():
+                copy = path / tokenizers.FILE_NAME
+                if copy.exists() and tokenizers.fingerprint(self._tokenizer(str(path))) == usual:
+                    tokenizers.as_stored(tokenizer, usual, self._workdir)  # It warns.
+                    return str(path)
+        return name
+
+    def _run_paths(self) -> list[epath.Path]:
+        """Without any run that was put there by hand."""
+        paths = storage.children(self._workdir / "runs")
+        return [path for path in paths if re.fullmatch("[0-9a-f]{12}", path.name)]
 
     def run_folder(self, config: Config) -> RunFolder:
         """The one to train in: that which an earlier command left unfinished, or a new one."""
@@ -116,10 +141,9 @@ class Ledger:
         """The records of the folders that have a checkpoint and no row."""
         rows = {row.get("run", n) for kind in self._rows.values() for n, row in kind.items()}
         found: dict[str, dict[str, Row]] = collections.defaultdict(dict)
-        for path in storage.children(self._workdir / "runs"):
+        for path in self._run_paths():
             run = RunFolder(path)
-            ours = re.fullmatch("[0-9a-f]{12}", path.name)  # Not a run that was made by hand.
-            if not ours or path.name in rows or not saved_steps(run.checkpoints):
+            if path.name in rows or not saved_steps(run.checkpoints):
                 continue
             if (path / TRIAL).exists():
                 record = storage.read_manifest(path / TRIAL, TRIAL_FORMAT, TRIAL_VERSION)

@@ -14,7 +14,7 @@ from based_jax import hosts
 from based_jax.config.loading import to_fields
 from based_jax.config.schema import Config
 from based_jax.data.task_data import TaskData
-from based_jax.data.training_data import TrainingData, open_data
+from based_jax.data.training_data import TrainingData
 from based_jax.evaluation.held_out import held_out_scores
 from based_jax.mesh import make_mesh
 from based_jax.model.language_model import LanguageModel
@@ -117,7 +117,7 @@ class Sweep:
 
     def _checked(self, point: Point, ledger: Ledger, together: Together) -> Trainer:
         config, mesh = point.config, make_mesh(point.config.mesh)
-        data = open_data(config)
+        data = ledger.open_data(config)
         if not isinstance(data, TaskData) and "validation" not in data.held_out:
             raise UserError("a sweep compares runs on held-out text; give --eval_data")
         if together == "yes" and not _can_batch(config, mesh.size):
@@ -133,7 +133,7 @@ class Sweep:
         together = len(configs) > 1 and {"auto": wins, "yes": True, "no": False}[wanted]
         for group in [configs] if together else [[config] for config in configs]:
             start = time.perf_counter()
-            runs = [(trainer.serving(config), open_data(config)) for config in group]
+            runs = [(trainer.serving(config), ledger.open_data(config)) for config in group]
             notes: Row = {"contents": ledger.contents(group[0], runs[0][1])}
             if together:
                 ends = train_together(runs)
