@@ -1,5 +1,6 @@
 """Held-out data, the token cache behind it, and documents that open with a start token."""
 
+import dataclasses
 import shutil
 
 import numpy as np
@@ -81,7 +82,7 @@ def test_a_damaged_token_cache_is_made_again(tmp_path, capsys):
 )
 def test_llm_c_llama_documents_open_at_the_start_token(ids, starts, tmp_path):
     tokenizer = ByteTokenizer()
-    tokenizer.bos_id = 1
+    tokenizer.special = dataclasses.replace(tokenizer.special, bos_id=1)
     header = np.int32([20240801, 7, len(ids)] + [0] * 253)
     (tmp_path / "a.bin").write_bytes(header.tobytes() + np.uint32(ids).tobytes())
     for start in range(len(ids)):
