@@ -36,12 +36,17 @@ class Bucket(ThreadingHTTPServer):
     daemon_threads, request_queue_size = True, 1024
     url, delay = f"gs://{NAME}", 0.0
 
-    def __init__(self, emulator_port: int) -> None:
+    def __init__(self, emulator: Any, emulator_port: int) -> None:
         super().__init__((LOOPBACK, 0), _Relay)
-        self.emulator_port = emulator_port
+        self._emulator, self.emulator_port = emulator, emulator_port
         self.failure: Callable[[str, str], int | None] = lambda method, target: None
         self.requests: list[tuple[str, str]] = []
         self.emulator_turn = threading.Lock()  # It serves one request at a time.
+
+    def empty(self) -> None:
+        """The emulator slows with every object that it has ever held, until this."""
+        with self.emulator_turn:
+            self._emulator.wipe(keep_buckets=True)
 
     def handle_error(self, *_: object) -> None:
         """A client that was killed is no error here."""
@@ -57,7 +62,8 @@ def emulated_bucket() -> Iterator[Bucket]:
     logging.getLogger("gcp_storage_emulator").setLevel(logging.CRITICAL)  # It logs every 404.
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
-    with create_server(LOOPBACK, port, in_memory=True, default_bucket=NAME), Bucket(port) as bucket:
+    emulator = create_server(LOOPBACK, port, in_memory=True, default_bucket=NAME)
+    with emulator, Bucket(emulator, port) as bucket:
         threading.Thread(target=bucket.serve_forever, daemon=True).start()
         address = f"{LOOPBACK}:{bucket.server_port}"
         environment = {

@@ -31,10 +31,11 @@ def emulator():
 
 @pytest.fixture
 def bucket(emulator):
-    """For tests marked `bucket`. They share it, so each uses a folder of its own in `url`."""
+    """For tests marked `bucket`. It is emptied after each."""
     yield emulator
     emulator.delay, emulator.failure = 0, lambda method, target: None
     emulator.requests.clear()
+    emulator.empty()
 
 
 @pytest.fixture(autouse=True)

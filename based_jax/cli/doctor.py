@@ -37,6 +37,8 @@ def _write_report(name: str, widths: list[int], seconds: int) -> dict[str, Any]:
     path = storage.resolve(name)
     if path.is_dir():
         raise UserError(f"--report names a file, and {path} is a folder")
+    if path.exists() and not storage.is_manifest(path, FORMAT):
+        raise UserError(f"{path} is not an earlier report, and would be replaced; name a new file")
     path.parent.mkdir(parents=True, exist_ok=True)
     for report in survey(widths, seconds):
         storage.write_manifest(path, FORMAT, FORMAT_VERSION, report)

@@ -86,8 +86,9 @@ class Trials:
 
     def _lay_out(self, root: str, resumed: bool) -> list[str]:
         """Puts the data and any checkpoint under `root`, and returns the run's settings."""
-        for path in storage.children(storage.resolve(root)):
-            path.rmtree()
+        self._bucket.empty()
+        for path in self._disk.iterdir():
+            shutil.rmtree(path)
         for name in ["store", "run"] if resumed else ["store"]:
             if storage.is_remote(root):
                 source = storage.resolve(self._folder)

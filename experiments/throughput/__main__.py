@@ -13,6 +13,7 @@ from absl import flags
 from etils import epath
 
 from based_jax import storage
+from based_jax.data import own_files
 from experiments import program
 from experiments.throughput import heats, plots
 from experiments.throughput.suites import BENCHMARKS, SCALES
@@ -22,6 +23,7 @@ from pallas_kernels.isolation import JobLost, Worker
 
 # A benchmark that fails while it lists its heats would otherwise never end.
 MAX_LOST_IN_A_ROW = 3
+OUR_ROWS = b"", b'{"benchmark":'
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -39,6 +41,12 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     if unknown := set(values.benchmarks) - set(BENCHMARKS):
         raise UserError(f"no benchmark {min(unknown)}; use {', '.join(BENCHMARKS)}")
+    if (path := workdir / "rows.jsonl").exists() and path.read_bytes()[:13] not in OUR_ROWS:
+        raise UserError(
+            f"{path} is not a benchmark's, and would be replaced; use another --workdir"
+        )
+    for plot in "kernels.png", "models.png":
+        own_files.check_plot_replaceable(workdir / plot)
     rows: list[Row] = []
     lost: list[str] = []
     with contextlib.closing(Worker()) as worker:
@@ -62,7 +70,7 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
                 rows += [{"benchmark": name} | row for row in timed]
                 # Kept as they come, so that a run cut short loses nothing.
                 lines = "".join(json.dumps(row) + "\n" for row in rows)
-                storage.write_atomically(workdir / "rows.jsonl", lines)
+                storage.write_atomically(path, lines)
     installed = {d.name: d.version for d in importlib.metadata.distributions()}
     return {
         "device": device,
