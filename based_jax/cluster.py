@@ -42,6 +42,8 @@ def share_compilations(workdir: os.PathLike) -> None:
     """Only the first host writes to the cache, so several keep it where all can read it."""
     if jax.process_count() > 1 and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", os.path.join(workdir, "xla"))
+        # JAX would put XLA's own caches there too, by a path that only suits a disk.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 def abandon(status: int) -> NoReturn:

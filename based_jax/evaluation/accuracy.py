@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from based_jax import hosts
 from based_jax.data.batches import Batch
 from based_jax.data.task_data import Split, TaskData, rows_of
 from based_jax.mesh import BatchLayout
@@ -52,11 +53,12 @@ def predict(
     """
     count = len(examples.tokens)
     layout = BatchLayout.holding(min(batch_size, count), mesh)
-    with jax.set_mesh(mesh):
-        parts = [
-            _predict(model, layout.place(rows_of(examples, [start + r for r in layout.rows])))
-            for start in range(0, count, layout.batch_size)
-        ]
+    parts = []
+    for start in range(0, count, layout.batch_size):
+        hosts.give_way()
+        with jax.set_mesh(mesh):
+            batch = layout.place(rows_of(examples, [start + r for r in layout.rows]))
+            parts.append(jax.device_get(_predict(model, batch)))
     predictions, losses = (np.concatenate(column)[:count] for column in zip(*parts, strict=True))
     return predictions, losses
 

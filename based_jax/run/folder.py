@@ -2,7 +2,7 @@
 
 import fnmatch
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from based_jax import storage, terminal
@@ -60,9 +60,10 @@ class RunFolder:
             config = from_fields(Config, yaml_text.parse_yaml(path.read_bytes(), path))
         except FileNotFoundError:
             raise UserError(f"the run lacks {path}; restore it") from None
-        if "config" in manifest and (
-            edits := _differences(from_fields(Config, manifest["config"]), config)
-        ):
+        # Plain values, and only the keys of both: a mixer of the user's may have moved or grown.
+        begun, now = manifest.get("settings", {}), _settings(config)
+        keys = [key for key in begun if key in now and not key.endswith(".kind")]
+        if edits := _differences(begun, now, keys):
             raise UserError(
                 f"{path} was edited: {', '.join(edits[:3])}; undo that, and to train with the "
                 "change, use a new --workdir"
@@ -89,7 +90,8 @@ class RunFolder:
         if not isinstance(stored, dict):
             raise UserError(f"{self.path / MANIFEST} has lost its fingerprints; restore it")
         origin = {"tokenizer": before.data.tokenizer, "data": list(before.data.train) or "built in"}
-        differences = _differences(before, config) + [
+        old, new = _settings(before), _settings(config)
+        differences = _differences(old, new, sorted(old.keys() | new.keys())) + [
             f"its {name} ({origin[name]}) had other contents"
             for name, fingerprint in fingerprints.items()
             if stored.get(name) != fingerprint
@@ -108,20 +110,25 @@ class RunFolder:
         fields = to_fields(config)
         for split in "train", "eval", "test":  # In full, so that they hold from any directory.
             fields["data"][split] = [str(storage.resolve(p)) for p in fields["data"][split]]
-        manifest = {"fingerprints": fingerprints, "config": fields}
+        manifest = {"fingerprints": fingerprints, "settings": _settings(config)}
         storage.write_manifest(self.path / MANIFEST, FORMAT, FORMAT_VERSION, manifest)
         storage.write_atomically(self.path / "config.yaml", yaml_text.to_yaml(fields))
         storage.write_atomically(self.path / tokenizers.FILE_NAME, tokenizer.to_json())
 
 
-def _differences(old: Config, new: Config) -> list[str]:
-    before, now = (dict(_flatten(to_fields(config))) for config in (old, new))
-    return [
-        f"{key} was {before.get(key)} and is now {now.get(key)}"
-        for key in sorted(before.keys() | now.keys())
-        if before.get(key) != now.get(key)
-        and not any(fnmatch.fnmatch(key, pattern) for pattern in FREE_KEYS)
-    ]
+def _settings(config: Config) -> dict[str, str]:
+    """The keys that may not change, each with its value as text, which JSON keeps as it is."""
+    fields = to_fields(from_fields(Config, to_fields(config)))  # So that 0 and 0.0 are one value.
+    return {
+        key: str(value)
+        for key, value in _flatten(fields)
+        if not any(fnmatch.fnmatch(key, pattern) for pattern in FREE_KEYS)
+    }
+
+
+def _differences(old: dict[str, str], new: dict[str, str], keys: Iterable[str]) -> list[str]:
+    changed = (key for key in keys if old.get(key) != new.get(key))
+    return [f"{key} was {old.get(key)} and is now {new.get(key)}" for key in changed]
 
 
 def _flatten(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

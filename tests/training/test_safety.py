@@ -182,6 +182,29 @@ def test_an_edited_rate_is_refused_in_a_run_of_the_first_release(tmp_path, monke
     assert f"has peak {rate}, and the config 0.5" in said
 
 
+MIXER = """
+import dataclasses, math
+from based_jax.mixers import SmallConv, SmallConvConfig
+
+@dataclasses.dataclass(frozen=True)
+class Capped(SmallConvConfig):
+    cap: float = math.inf
+
+class Mine(SmallConv, config=Capped):
+    pass
+"""
+
+
+def test_a_users_mixer_may_have_an_infinite_setting_and_may_move(command, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in "first_home", "second_home":
+        (tmp_path / f"{name}.py").write_text(MIXER)
+    command += ["model.layers=mine", "model.mixers.mine.kind=first_home:Mine", "train.steps=1"]
+    based(*command)
+    assert based(*command, "train.steps=2")["step"] == 2
+    assert based(*edit(tmp_path / "run", "first_home", "second_home"))["finished"]
+
+
 def test_a_model_too_large_is_refused_before_it_is_drawn(command):
     assert "GiB, and a device has" in mistake(*command, "model.vocab_size=2000000000")
 
@@ -214,4 +237,5 @@ def test_several_hosts_keep_their_compilations_beside_the_run(monkeypatch):
     assert not settings
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     cluster.share_compilations("gs://bucket/run")
-    assert settings == {"jax_compilation_cache_dir": "gs://bucket/run/xla"}
+    assert settings["jax_compilation_cache_dir"] == "gs://bucket/run/xla"
+    assert settings["jax_persistent_cache_enable_xla_caches"] == "none"

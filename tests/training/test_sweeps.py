@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -8,9 +9,13 @@ import pytest
 from etils import epath
 
 from based_jax import load_config
+from based_jax.cli.main import main
 from based_jax.mixers import TaylorAttention, TaylorConfig, base
+from based_jax.training.metrics import MetricsLog
+from based_jax.training.schedule import Schedule
 from based_jax.training.step import Trainer
 from based_jax.training.sweeps import rows as sweep_rows
+from based_jax.training.sweeps import runner
 from based_jax.training.sweeps.identity import run_id
 from pallas_kernels.errors import UserError
 from tests.cli.commands import SMALL, based, mistake, write_text
@@ -63,6 +68,20 @@ def test_training_together_gives_the_same_rows(swept, tmp_path):
         assert (got["status"], got["steps"]) == (want["status"], want["steps"])
         if want["test"]:
             assert got["test"]["loss"] == pytest.approx(want["test"]["loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "owner, name, together, rows",
+    [(MetricsLog, "plot", "no", 0), (Schedule, "rate", "yes", 0), (runner, "_announce", "no", 1)],
+)
+def test_sigterm_stops_a_sweep_wherever_it_comes(
+    owner, name, together, rows, tmp_path, monkeypatch
+):
+    real = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a: signal.raise_signal(signal.SIGTERM) or real(*a))
+    flags = "--rates=0.01,0.02", f"--together={together}", "--preempted_status=75"
+    assert main([*SWEEP[:-2], *flags, f"--workdir={tmp_path}"]) == 75
+    assert len(list(tmp_path.glob("rows/*.json"))) == rows
 
 
 def test_shares_divide_the_work_and_repeat_none(tmp_path):

@@ -1,5 +1,6 @@
 """Runs a sweep: each point at every rate on the first seed, then at the best on the others."""
 
+import contextlib
 import dataclasses
 import itertools
 import sys
@@ -10,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 from etils import epath
 
-from based_jax import hosts
+from based_jax import hosts, preemption
 from based_jax.config.loading import to_fields
 from based_jax.config.schema import Config
 from based_jax.data.task_data import TaskData
@@ -84,7 +85,7 @@ class Sweep:
         mine = list(itertools.compress(points[index::count], missing[index::count]))
         # Built first, so that a mistake in the last point does not show hours in.
         trainers = [self._checked(point, ledger, together) for point in mine]
-        try:
+        with preemption.listening(), contextlib.suppress(Preempted):
             for point in mine:
                 trainer = trainers.pop(0)
                 while configs := self._missing(point, ledger):
@@ -92,8 +93,6 @@ class Sweep:
                         ledger.add(config, row := {"point": point.labels} | row)
                         _announce(row)
                 jax.clear_caches()  # A long sweep would otherwise keep every executable.
-        except Preempted:
-            pass
         ledger.read()
         rows = [
             found | {"point": point.labels}
@@ -132,6 +131,7 @@ class Sweep:
         wins = jax.default_backend() != "cpu" and _can_batch(configs[0], trainer.mesh.size)
         together = len(configs) > 1 and {"auto": wins, "yes": True, "no": False}[wanted]
         for group in [configs] if together else [[config] for config in configs]:
+            hosts.give_way()
             start = time.perf_counter()
             runs = [(trainer.serving(config), ledger.open_data(config)) for config in group]
             notes: Row = {"contents": ledger.contents(group[0], runs[0][1])}

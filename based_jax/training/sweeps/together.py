@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
+from based_jax import hosts
 from based_jax.data.batches import read_ahead, stack
 from based_jax.data.training_data import TrainingData
 from based_jax.evaluation.held_out import held_out_scores
@@ -31,6 +32,7 @@ def train_together(
     )
     ends: dict[int, tuple[LanguageModel | None, int]] = {}
     for step, batch in enumerate(tqdm(batches, total=settings.steps, mininterval=1), 1):
+        hosts.give_way()
         rates = np.array([schedule.rate(step - 1) for schedule in schedules], np.float32)
         state, results = update(state, batch, rates)
         last = step == settings.steps
