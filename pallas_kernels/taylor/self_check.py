@@ -39,10 +39,13 @@ def measure_errors(
         return {key: x[:, start : start + count] for key, x in tokens.items()}
 
     remember = jax.jit(functools.partial(taylor_attention, implementation="xla", precise=True))
+    state: Any
     _, state = remember(
         **cut(0, EARLIER_TOKENS), state=init_taylor_state(BATCH, HEADS, dim, value_dim)
     )
     sums, whole = _by_feature(state.moments), cut(EARLIER_TOKENS, length)
+    # Its gradient is judged whole. One block of it is mostly a single sum, which may nearly cancel.
+    sums["denominator"] = state.moments.denominator[:, None]
     calls = {
         "a plain call": (whole, None),
         "a call with state": (whole | sums, comparison.sample_segments(length)),
@@ -76,7 +79,7 @@ def _attend(inputs: dict[str, Any], segment_ids: Any, **options: Any) -> dict[st
     q, k, v = inputs["q"], inputs["k"], inputs["v"]
     if segment_ids is None:
         return {"out": taylor_attention(q, k, v, **options)[0]}
-    moments = Moments(*(inputs[key].swapaxes(1, 2) for key in Moments._fields))
+    moments = Moments(inputs["numerator"].swapaxes(1, 2), inputs["denominator"][:, 0])
     constants: Any = {"numerator_log_decay": LOG_DECAY, "segment_ids": segment_ids}
     state: Any = TaylorState(moments, jnp.ones(BATCH, jnp.int32))
     out, state = taylor_attention(q, k, v, state=state, **constants, **options)
