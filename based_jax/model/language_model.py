@@ -98,7 +98,9 @@ class LanguageModel(nnx.Module):
             run = jax.checkpoint(run, policy=_KEPT_FOR_BACKWARD[remat])
         if jit_blocks:
             traced = isinstance(h, jax.core.Tracer)
-            run = shared(run, self.config.repeats) if traced else jax.jit(run)
+            # A call copies the cache that it updates, which one token's work cannot repay.
+            stepping = state is not None and tokens.shape[1] == 1
+            run = shared(run, 1 if stepping else self.config.repeats) if traced else jax.jit(run)
         states = []
         for index, block in enumerate(self.blocks):
             h = constrain(h, "batch", "time", None)
