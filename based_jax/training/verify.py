@@ -71,8 +71,8 @@ def _check_run(run: folder.RunFolder, names: set[str]) -> Iterator[Finding]:
         yield Finding("config.yaml", "damaged", str(error))
         yield Finding("checkpoints", "unchecked", "their shapes come from config.yaml")
         return
-    if "config" in manifest:
-        yield Finding("config.yaml", "sound")
+    if "settings" in manifest:
+        yield Finding("config.yaml", "unchecked", "its fixed keys match; the rest may be edited")
     else:
         yield Finding("config.yaml", "unchecked", "this run.json has no copy of it, but it reads")
     yield from _check_checkpoints(run, config)

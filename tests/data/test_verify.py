@@ -124,3 +124,11 @@ def test_a_checkpoint_that_cannot_be_read_is_neither_sound_nor_damaged(monkeypat
 )
 def test_mistakes(args, said):
     assert said in mistake("verify", *args)
+
+
+def test_a_new_run_is_not_said_to_lack_a_copy_of_its_config(tmp_path):
+    (text := tmp_path / "text.txt").write_text("the quick brown fox " * 200)
+    small = "model.layers=small_conv", "train.steps=1"
+    based("train", "--config=tiny", f"--data={text}", f"--workdir={tmp_path}/run", "--set", *small)
+    reasons = {row["part"]: row["why"] for row in based("verify", f"{tmp_path}/run")["unchecked"]}
+    assert reasons["config.yaml"] == "its fixed keys match; the rest may be edited"
