@@ -4,6 +4,7 @@ import json
 import math
 import os
 import sys
+import zlib
 from typing import Any
 
 import fsspec
@@ -115,6 +116,12 @@ def read_manifest(path: epath.Path, kind: str, newest_version: int) -> dict[str,
     manifest = read_json(path)
     check_format(manifest, path, kind, newest_version)
     return manifest
+
+
+def seal(fields: dict[str, Any], key: str) -> int:
+    """The checksum to keep under `key`, of all the other fields."""
+    others = {name: value for name, value in fields.items() if name != key}
+    return zlib.crc32(json.dumps(others, sort_keys=True).encode())
 
 
 def is_manifest(path: epath.Path, kind: str) -> bool:

@@ -1,5 +1,6 @@
 """Measures one back end against another, so that no large value can hide a wrong small one."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -36,6 +37,28 @@ def sample_segments(length: int) -> np.ndarray:
 
 STEP_SEGMENTS = np.array([[1], [0], [2]], np.int32)
 """One token for each of those rows: it continues, is padding, or starts a document."""
+
+
+def compare_calls(
+    attend: Callable[..., Any],
+    calls: Mapping[str, tuple[Any, dict[str, Any]]],
+    trusted: str,
+    **candidate: Any,
+) -> Errors:
+    """`compare` for each named call, given as its inputs and its options for `attend`.
+
+    `candidate` holds the options that choose the back end under test.
+    """
+    errors: Errors = {}
+    for call, (inputs, options) in calls.items():
+        found = compare(
+            functools.partial(attend, **options, **candidate),
+            functools.partial(attend, **options, implementation=trusted),
+            inputs,
+            gradients=call != "decoding",  # Every back end leaves those to XLA.
+        )
+        errors |= {f"{part}, in {call}": error for part, error in found.items()}
+    return errors
 
 
 def compare(

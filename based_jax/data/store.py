@@ -8,8 +8,6 @@ tokenizer.json   the tokenizer
 Version 2 added a CRC-32 of each file. A store that version 1 began lacks them for its first shards.
 """
 
-import json
-import zlib
 from typing import Any
 
 import numpy as np
@@ -34,15 +32,11 @@ def shard_paths(folder: epath.Path, index: int) -> tuple[epath.Path, epath.Path]
     return folder / f"{index:05}.tokens", folder / f"{index:05}.starts"
 
 
-def seal(manifest: dict[str, Any]) -> int:
-    """The checksum of the manifest's other fields."""
-    fields = {key: value for key, value in manifest.items() if key != SEAL}
-    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
-
-
 def write_manifest(path: epath.Path, fields: dict[str, Any]) -> None:
     fields = fields | {"format": FORMAT, "format_version": FORMAT_VERSION}
-    storage.write_manifest(path, FORMAT, FORMAT_VERSION, fields | {SEAL: seal(fields)})
+    storage.write_manifest(
+        path, FORMAT, FORMAT_VERSION, fields | {SEAL: storage.seal(fields, SEAL)}
+    )
 
 
 def read_manifest(path: epath.Path) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import numpy as np
 from etils import epath
 from tqdm import tqdm
 
+from based_jax import storage
 from based_jax.data import store, tokenizers
 from based_jax.data.bucket_reads import naming_failures
 
@@ -35,7 +36,7 @@ def check_store(path: epath.Path, manifest: dict[str, Any]) -> list[Finding]:
 def _check_manifest(name: str, manifest: dict[str, Any]) -> Finding:
     if manifest["format_version"] == 1 and store.SEAL not in manifest:
         return Finding(name, "unchecked", "version 1 kept no checksum of it")
-    if manifest.get(store.SEAL) != store.seal(manifest):
+    if manifest.get(store.SEAL) != storage.seal(manifest, store.SEAL):
         return Finding(name, "damaged", "it does not match its own checksum")
     return Finding(name, "sound")
 

@@ -7,7 +7,6 @@ import json
 import os
 import re
 import time
-import zlib
 from typing import Any, NamedTuple
 
 import jax
@@ -115,8 +114,7 @@ def checksums(arrays: Arrays) -> tuple[dict[str, dict[str, int]], bool]:
 
 def sealed(notes: dict[str, Any]) -> dict[str, Any]:
     """`notes` with a checksum of their own."""
-    notes = {key: value for key, value in notes.items() if key != SEAL}
-    return notes | {SEAL: zlib.crc32(json.dumps(notes, sort_keys=True).encode())}
+    return notes | {SEAL: storage.seal(notes, SEAL)}
 
 
 def for_orbax(folder: epath.Path) -> epath.Path:

@@ -6,13 +6,12 @@ import importlib.metadata
 import itertools
 import json
 import os
-import sys
 from typing import Any
 
 from absl import flags
 from etils import epath
 
-from based_jax import storage
+from based_jax import storage, terminal
 from based_jax.data import own_files
 from experiments import program
 from experiments.throughput import heats, plots
@@ -63,7 +62,7 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
                     timed, lost_in_a_row = call(heats.race, values.scale, name, index), 0
                 except JobLost as error:
                     lost.append(f"heat {index} of {name}: {error}")
-                    print(f"WARNING: lost {lost[-1]}", file=sys.stderr)
+                    terminal.warn(f"lost {lost[-1]}")
                     timed, lost_in_a_row = [], lost_in_a_row + 1
                 if timed is None or lost_in_a_row == MAX_LOST_IN_A_ROW:
                     break

@@ -1,12 +1,11 @@
 """Runs a benchmark's heats by number, so that a fresh process can go on where another died."""
 
 import functools
-import sys
 from collections.abc import Iterator
 
 import jax
 
-from based_jax import runtime
+from based_jax import runtime, terminal
 from experiments.throughput.suites import BENCHMARKS, SCALES, Heat
 from experiments.throughput.timing import Machine, Row
 
@@ -27,7 +26,7 @@ def race(scale: str, benchmark: str, index: int) -> list[Row] | None:
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        print(f"WARNING: a heat of {benchmark} does not fit in memory", file=sys.stderr)
+        terminal.warn(f"a heat of {benchmark} does not fit in memory")
         return []
 
 

@@ -46,22 +46,14 @@ def measure_errors(
     sums, whole = _by_feature(state.moments), cut(EARLIER_TOKENS, length)
     # Its gradient is judged whole. One block of it is mostly a single sum, which may nearly cancel.
     sums["denominator"] = state.moments.denominator[:, None]
-    calls = {
-        "a plain call": (whole, None),
-        "a call with state": (whole | sums, comparison.sample_segments(length)),
-        "decoding": (cut(EARLIER_TOKENS, 1) | sums, comparison.STEP_SEGMENTS),
+    calls: dict[str, tuple] = {
+        "a plain call": (whole, {"segment_ids": None}),
+        "a call with state": (whole | sums, {"segment_ids": comparison.sample_segments(length)}),
+        "decoding": (cut(EARLIER_TOKENS, 1) | sums, {"segment_ids": comparison.STEP_SEGMENTS}),
     }
-    errors: comparison.Errors = {}
-    for call, (inputs, ids) in calls.items():
-        attend = functools.partial(_attend, segment_ids=ids)
-        candidate = functools.partial(
-            attend, implementation=name, interpret=interpret, precise=precise
-        )
-        oracle = functools.partial(attend, implementation=trusted)
-        # Every back end leaves the gradients of decoding to XLA.
-        found = comparison.compare(candidate, oracle, inputs, gradients=call != "decoding")
-        errors |= {f"{part}, in {call}": error for part, error in found.items()}
-    return errors
+    return comparison.compare_calls(
+        _attend, calls, trusted, implementation=name, interpret=interpret, precise=precise
+    )
 
 
 def _tokens(length: int, dim: int, value_dim: int, dtype: str, correlated: bool) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The small problem that a window back end must solve before `auto` trusts it."""
 
-import functools
 from typing import Any
 
 import jax
@@ -38,34 +37,22 @@ def measure_errors(
         tails = {"q": (HEADS, dim), "k": (KV_HEADS, dim), "v": (KV_HEADS, value_dim)}
         return {key: (BATCH, length, *tail) for key, tail in tails.items()}
 
-    ring = {"held keys": tokens(WINDOW)["k"], "held values": tokens(WINDOW)["v"]}
-    calls: dict[str, tuple]
+    def call(shapes: dict[str, tuple], window: int | None, ids: Any = None) -> tuple:
+        types = {key: jax.ShapeDtypeStruct(shape, dtype) for key, shape in shapes.items()}
+        return comparison.random_like(types), {"window": window, "segment_ids": ids}
+
+    whole = tokens(length)
     if plain:
-        calls = {
-            "full attention": (tokens(length), None, None),
-            "a window": (tokens(length), WINDOW, None),
-        }
+        calls = {"full attention": call(whole, None), "a window": call(whole, WINDOW)}
     else:
+        ring = {"held keys": tokens(WINDOW)["k"], "held values": tokens(WINDOW)["v"]}
         calls = {
-            "a call with state": (
-                tokens(length) | ring,
-                WINDOW,
-                comparison.sample_segments(length),
-            ),
-            "decoding": (tokens(1) | ring, WINDOW, comparison.STEP_SEGMENTS),
+            "a call with state": call(whole | ring, WINDOW, comparison.sample_segments(length)),
+            "decoding": call(tokens(1) | ring, WINDOW, comparison.STEP_SEGMENTS),
         }
-    errors: comparison.Errors = {}
-    for call, (shapes, window, ids) in calls.items():
-        inputs = comparison.random_like(
-            {key: jax.ShapeDtypeStruct(x, dtype) for key, x in shapes.items()}
-        )
-        attend = functools.partial(_attend, window=window, segment_ids=ids)
-        candidate = functools.partial(attend, implementation=name, interpret=interpret)
-        oracle = functools.partial(attend, implementation=trusted)
-        # Every back end leaves the gradients of decoding to XLA.
-        found = comparison.compare(candidate, oracle, inputs, gradients=call != "decoding")
-        errors |= {f"{part}, in {call}": error for part, error in found.items()}
-    return errors
+    return comparison.compare_calls(
+        _attend, calls, trusted, implementation=name, interpret=interpret
+    )
 
 
 def _attend(inputs: dict[str, Any], segment_ids: Any, **options: Any) -> dict[str, Any]:
