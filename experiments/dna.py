@@ -8,7 +8,8 @@ import numpy as np
 from absl import flags
 from etils import epath
 
-from based_jax import load_config, storage
+from based_jax import load_config
+from based_jax.checkpoints.run_folder import RunFolder
 from based_jax.config.loading import from_fields, with_overrides
 from based_jax.config.schema import Config
 from based_jax.data import fasta, prepare, tokenizers
@@ -16,15 +17,15 @@ from based_jax.data.labelled import LabelledData
 from based_jax.data.sources import open_source
 from based_jax.data.training_data import TextData
 from based_jax.evaluation.held_out import held_out_scores
-from based_jax.mesh import make_mesh
-from based_jax.run.folder import RunFolder
+from based_jax.sweeps import rows as sweep_rows
+from based_jax.sweeps.identity import run_id
+from based_jax.sweeps.plots import draw_sweep
+from based_jax.sweeps.rows import Row
+from based_jax.sweeps.runner import Point, Sweep
+from based_jax.system import storage
+from based_jax.system.mesh import make_mesh
 from based_jax.training.loop import sitting
 from based_jax.training.step import Trainer
-from based_jax.training.sweeps import rows as sweep_rows
-from based_jax.training.sweeps.identity import run_id
-from based_jax.training.sweeps.plots import draw_sweep
-from based_jax.training.sweeps.rows import Row
-from based_jax.training.sweeps.runner import Point, Sweep
 from experiments import program, sweep_program
 from pallas_kernels.errors import UserError
 
@@ -134,7 +135,7 @@ def split_each_record(genome: epath.Path, workdir: epath.Path) -> epath.Path:
 def baseline(config: Config) -> float:
     """The perplexity of the training bases' frequencies, on the models' test tokens."""
     data = TextData(config)
-    source, held_out = open_source(config.data.train, data.tokenizer), data.held_out["test"]
+    source, held_out = open_source(config.data.train, data.tokenizer), data.held_out["test"].joined
     counts = np.zeros(data.tokenizer.vocab_size)
     for start in range(0, len(source), TOKENS_A_STEP):
         counts += np.bincount(source.tokens(start, start + TOKENS_A_STEP), minlength=len(counts))

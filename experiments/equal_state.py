@@ -13,12 +13,13 @@ import numpy as np
 from absl import flags
 from etils import epath
 
-from based_jax import mixers, plotting
+from based_jax import mixers
 from based_jax.data.task_data import TaskData
 from based_jax.model.weights import Blueprint
-from based_jax.training.sweeps.plots import MARKERS, draw_curves
-from based_jax.training.sweeps.rows import Row, chosen, spread
-from based_jax.training.sweeps.runner import Point, Sweep
+from based_jax.sweeps.plots import MARKERS, draw_curves
+from based_jax.sweeps.rows import Row, chosen, spread
+from based_jax.sweeps.runner import Point, Sweep
+from based_jax.system import plotting
 from experiments import recall, sweep_program
 from experiments.fitting import nearest
 

@@ -5,11 +5,12 @@ from typing import Any
 from absl import flags
 from etils import epath
 
-from based_jax import mixers, plotting
+from based_jax import mixers
 from based_jax.data.task_data import TaskData
-from based_jax.training.sweeps.plots import draw_curves
-from based_jax.training.sweeps.rows import Row
-from based_jax.training.sweeps.runner import Sweep
+from based_jax.sweeps.plots import draw_curves
+from based_jax.sweeps.rows import Row
+from based_jax.sweeps.runner import Sweep
+from based_jax.system import plotting
 from experiments import recall, sweep_program
 
 MAPS: dict[str, Any] = {

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from absl import flags
 from etils import epath
 
-from based_jax import plotting
+from based_jax.sweeps.plots import draw_bars, draw_curves
+from based_jax.sweeps.rows import Row
+from based_jax.sweeps.runner import Point, Sweep
+from based_jax.system import plotting
 from based_jax.tasks import Composition
-from based_jax.training.sweeps.plots import draw_bars, draw_curves
-from based_jax.training.sweeps.rows import Row
-from based_jax.training.sweeps.runner import Point, Sweep
 from experiments import sweep_program
 from experiments.fitting import fitted
 

@@ -12,14 +12,15 @@ from flax import nnx
 
 import based_jax
 from based_jax import mixers
-from based_jax.config.schema import DataConfig, MeshConfig
+from based_jax.checkpoints.export import export
+from based_jax.config.schema import DataConfig
 from based_jax.data.batches import HeldOut, Sequences
+from based_jax.data.held_out_sets import summarise
 from based_jax.data.sources import open_source
-from based_jax.evaluation.perplexity import perplexity
-from based_jax.mesh import make_mesh
+from based_jax.evaluation.perplexity import total_loss
 from based_jax.model.hybrids import inherited_settings
 from based_jax.model.weights import Blueprint
-from based_jax.pretrained.export import export
+from based_jax.system.mesh import MeshConfig, make_mesh
 from based_jax.training.loop import train
 from experiments import program
 
@@ -51,7 +52,7 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     def measure(name: str, model: based_jax.LanguageModel) -> dict[str, Any]:
         sequences = Sequences(source, DataConfig(length=scale.length), model.config.vocab_size)
         held_out = HeldOut(sequences, tokenizer.eos_id, scale.eval_tokens)
-        scores = perplexity(model, held_out, mesh, scale.batch_size, progress=True)
+        scores = summarise(*total_loss(model, held_out, mesh, scale.batch_size))
         blueprint = Blueprint(model.config)
         states = {
             f"state_bytes_at_{n}": sum(blueprint.state_bytes(n)) for n in (scale.length, 8192)

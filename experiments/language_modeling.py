@@ -10,18 +10,19 @@ from typing import Any, NamedTuple
 from absl import flags
 from etils import epath
 
-from based_jax import ModelConfig, load_config, mixers, storage
-from based_jax.cli import common
+from based_jax import ModelConfig, load_config, mixers
 from based_jax.data import tokenizers
 from based_jax.data.sources import open_source
-from based_jax.evaluation.breakdown import breakdown
+from based_jax.evaluation.breakdown import pooled, tally
 from based_jax.evaluation.harness.suites import Suite
 from based_jax.evaluation.held_out import held_out_scores
 from based_jax.evaluation.recall_slice import PAPER_THRESHOLD, RecallSlice
 from based_jax.evaluation.text_model import TextModel
 from based_jax.model.weights import Blueprint
-from based_jax.training.sweeps.rows import Row, chosen, spread
-from based_jax.training.sweeps.runner import Point, Sweep
+from based_jax.programs import options
+from based_jax.sweeps.rows import Row, chosen, spread
+from based_jax.sweeps.runner import Point, Sweep
+from based_jax.system import storage
 from experiments import sweep_program
 from experiments.fitting import nearest
 from pallas_kernels.errors import UserError
@@ -66,7 +67,7 @@ SCALES = {
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    common.define_data(values, test=True)
+    options.define_data(values, test=True)
     flags.DEFINE_multi_enum("table", ["1", "6"], ["1", "6"], "Which tables to make.", values)
     flags.DEFINE_multi_string("set", [], "Overrides for every run, such as mesh.fsdp=8.", values)
     text = "lm-eval tasks for the runs not yet finished; at `paper` scale, the paper's if unset."
@@ -85,7 +86,7 @@ def plan(values: flags.FlagValues) -> Sweep:
             f"model.vocab_size={scale.vocab_size}",
         ]
     config = load_config("based_360m", [*scale.changes, *changes, *values.set])
-    config = common.with_data(values, config)
+    config = options.with_data(values, config)
     tables = {"1": rivals, "6": ablations}
     points = []
     for table in values.table:
@@ -182,10 +183,9 @@ def score(
         format=config.data.format,
     )
     threshold = min(PAPER_THRESHOLD, math.ceil(PAPER_THRESHOLD * len(training) / PAPER_TOKENS))
-    rows, size = data.held_out["test"], settings.batch_size // settings.microbatches
-    scores = breakdown(
-        model, rows, data.tokenizer, mesh, size, RecallSlice(rows, training, threshold)
-    )
+    rows, size = data.held_out["test"].joined, settings.batch_size // settings.microbatches
+    members = RecallSlice(rows, training, threshold)
+    scores = pooled([tally(model, rows, data.tokenizer, mesh, size, members, False)])
     if suite is not None:
         scores |= suite.run(TextModel(model, data.tokenizer, mesh, config.data.length, size))[0]
     return scores

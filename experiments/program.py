@@ -7,9 +7,9 @@ from typing import Any
 from absl import flags
 from etils import epath
 
-from based_jax import storage
-from based_jax.cli.main import run_program
 from based_jax.data import own_files
+from based_jax.programs.running import run_program
+from based_jax.system import storage
 from pallas_kernels.errors import UserError
 
 FORMAT, FORMAT_VERSION = "based-jax results", 1
@@ -35,6 +35,7 @@ def main(
     run: Callable[[flags.FlagValues, epath.Path], Result],
     define_flags: Callable[[flags.FlagValues], None] = lambda values: None,
     args: list[str] | None = None,
+    package: str = "experiments",
 ) -> int:
     """Calls `run(flags, workdir)`, prints its result, and stores it as results.json."""
 
@@ -53,6 +54,6 @@ def main(
         storage.write_manifest(workdir / "results.json", FORMAT, FORMAT_VERSION, result)
         return result
 
-    program = f"python -m experiments.{name}"
+    program = f"python -m {package}.{name}"
     args = sys.argv[1:] if args is None else args
     return run_program(program, summary or "", define, run_and_store, args)

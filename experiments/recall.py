@@ -7,8 +7,8 @@ from typing import Any
 from based_jax import load_config, mixers
 from based_jax.config.schema import Config
 from based_jax.mixers.base import mixer_for
-from based_jax.training.sweeps.rows import Row
-from based_jax.training.sweeps.runner import Point, Sweep
+from based_jax.sweeps.rows import Row
+from based_jax.sweeps.runner import Point, Sweep
 
 _SMALLER = ["optimizer.hold_steps=1", "examples.fresh=true", "train.eval_every=null"]
 CHANGES = {

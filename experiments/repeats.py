@@ -13,11 +13,12 @@ import numpy as np
 from absl import flags
 from etils import epath
 
-from based_jax import ModelConfig, load, mixers, plotting
+from based_jax import ModelConfig, load, mixers
 from based_jax.config.schema import Config, DataConfig, OptimizerConfig, TrainConfig
 from based_jax.data.tokenizers import numerals
 from based_jax.model.loss import token_losses
 from based_jax.model.weights import Blueprint
+from based_jax.system import plotting
 from based_jax.training.loop import train
 from experiments import program
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 from absl import flags
 from etils import epath
 
-from based_jax import plotting
+from based_jax.sweeps.plots import draw_curves
+from based_jax.sweeps.rows import Row
+from based_jax.sweeps.runner import Point, Sweep
+from based_jax.system import plotting
 from based_jax.tasks import Evaluation, PermutationComposition, TwoSum
 from based_jax.tasks.tables import TableTask
 from based_jax.theory import information
-from based_jax.training.sweeps.plots import draw_curves
-from based_jax.training.sweeps.rows import Row
-from based_jax.training.sweeps.runner import Point, Sweep
 from experiments import sweep_program
 from experiments.fitting import fitted
 

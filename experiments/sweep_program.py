@@ -7,17 +7,17 @@ import jax
 from absl import flags
 from etils import epath
 
-from based_jax import storage
-from based_jax.cli import common
 from based_jax.data.own_files import check_plot_replaceable
 from based_jax.data.training_data import open_data
-from based_jax.mesh import make_mesh
+from based_jax.programs import options
+from based_jax.sweeps import rows as sweep_rows
+from based_jax.sweeps.plots import SWEEP_PLOT, draw_sweep
+from based_jax.sweeps.rows import Row
+from based_jax.sweeps.runner import Point, Sweep
+from based_jax.system import storage
+from based_jax.system.mesh import make_mesh
 from based_jax.training.metrics import Work
 from based_jax.training.step import Trainer
-from based_jax.training.sweeps import rows as sweep_rows
-from based_jax.training.sweeps.plots import SWEEP_PLOT, draw_sweep
-from based_jax.training.sweeps.rows import Row
-from based_jax.training.sweeps.runner import Point, Sweep
 from experiments import program
 
 
@@ -37,7 +37,7 @@ def main(
     def define(values: flags.FlagValues) -> None:
         flags.DEFINE_string("rows", None, "Trains nothing, and redraws from this file.", values)
         flags.DEFINE_bool("cost", False, "Trains nothing; traces, and counts FLOPs.", values)
-        common.define_shares(values)
+        options.define_shares(values)
         define_flags(values)
 
     def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def main(
         if values.rows:
             rows, finished = sweep_rows.read_rows(storage.resolve(values.rows)), True
         else:
-            common.connect_hosts(values)
+            options.connect_hosts(values)
             rows, finished = plan(values).run(workdir, values.index, values.count, values.together)
         sweep_rows.publish(rows, workdir, draw)
         # Two points may share a run.

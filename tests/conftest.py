@@ -15,7 +15,7 @@ if os.environ["JAX_PLATFORMS"] == "cpu":
 os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="based-jax-tests-")
 atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 
-from pallas_kernels.targets import OFFLINE_TPU_ENVIRONMENT  # noqa: E402
+from pallas_kernels.tools.targets import OFFLINE_TPU_ENVIRONMENT  # noqa: E402
 
 if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ.update(OFFLINE_TPU_ENVIRONMENT)
@@ -23,7 +23,7 @@ if os.environ["JAX_PLATFORMS"] == "cpu":
 
 @pytest.fixture(scope="session")
 def emulator():
-    from experiments.emulated_bucket import emulated_bucket
+    from benchmarks.emulated_bucket import emulated_bucket
 
     with emulated_bucket() as proxy:
         yield proxy
@@ -40,5 +40,5 @@ def bucket(emulator):
 
 @pytest.fixture(autouse=True)
 def no_pauses_between_retries(monkeypatch):
-    if checkpoints := sys.modules.get("based_jax.run.checkpoints"):
+    if checkpoints := sys.modules.get("based_jax.checkpoints.restoring"):
         monkeypatch.setattr(checkpoints, "PAUSES_SECONDS", (0, 0))

@@ -10,9 +10,9 @@ from etils import epath
 
 import based_jax
 from based_jax.data.sources import open_source
-from based_jax.training.sweeps import runner
-from based_jax.training.sweeps.identity import run_id
-from based_jax.training.sweeps.rows import read_rows
+from based_jax.sweeps import runner
+from based_jax.sweeps.identity import run_id
+from based_jax.sweeps.rows import read_rows
 from pallas_kernels.errors import UserError
 from tests.cli.commands import based, metrics, mistake
 

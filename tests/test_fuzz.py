@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from etils import epath
 
+from based_jax.checkpoints.torch_archive import read_torch_archive
 from based_jax.data.sources import open_source
 from based_jax.data.tokenizers import ByteTokenizer
-from based_jax.pretrained.torch_archive import read_torch_archive
 from pallas_kernels.errors import UserError
 from tests.data.test_token_files import IDS, write_megatron
 

@@ -39,7 +39,7 @@ PUBLIC = {
 SECTIONS = {
     f"config {name}": value
     for name, value in vars(schema).items()
-    if dataclasses.is_dataclass(value) and value.__module__ == schema.__name__
+    if dataclasses.is_dataclass(value) and value is not based_jax.ModelConfig
 }
 # Of a subclass of these, only what it inherits is public.
 ONLY_INHERITED = based_jax.Mixer, Task, LM

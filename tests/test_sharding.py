@@ -1,8 +1,8 @@
 import pytest
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
-from based_jax.mesh import AXES
-from based_jax.sharding import UnusedAxisWarning, partition
+from based_jax.nn.axes import UnusedAxisWarning, partition
+from based_jax.system.mesh import AXES
 
 MESH = AbstractMesh((2, 32, 1, 4), AXES, (AxisType.Auto,) * 4)
 

@@ -4,11 +4,11 @@ from typing import Any
 
 from absl import flags
 
-from based_jax.cli import common
+from based_jax.programs import options
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    common.define_config(values)
+    options.define_config(values)
     flags.DEFINE_integer(
         "length", None, "Tokens in the state; data.length if unset.", 1, flag_values=values
     )
@@ -26,7 +26,7 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
 
     # Describing needs no accelerator, and must not take one from a run or wait for a pod.
     jax.config.update("jax_platforms", "cpu")
-    config = common.read_config(values)
+    config = options.read_config(values)
     length = values.length or config.length
     blueprint, names = Blueprint(config.model), config.model.layer_names
     state_bytes = blueprint.state_bytes(length)

@@ -22,7 +22,7 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
     if values.report is not None:
         return _write_report(values.report, values.width, values.seconds)
 
-    from pallas_kernels.diagnosis import check_kernels, describe_devices
+    from pallas_kernels.tools.diagnosis import check_kernels, describe_devices
 
     kernels = check_kernels(values.width)
     ok = not any(row["status"].startswith("FAILED") for row in kernels)
@@ -30,9 +30,9 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
 
 
 def _write_report(name: str, widths: list[int], seconds: int) -> dict[str, Any]:
-    from based_jax import storage
+    from based_jax.system import storage
     from pallas_kernels.errors import UserError
-    from pallas_kernels.survey import survey
+    from pallas_kernels.tools.survey import survey
 
     path = storage.resolve(name)
     if path.is_dir():

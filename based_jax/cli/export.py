@@ -5,12 +5,12 @@ from typing import Any
 
 from absl import flags
 
-from based_jax.cli import common
+from based_jax.programs import options
 from pallas_kernels.errors import UserError
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    common.define_checkpoint(values)
+    options.define_checkpoint(values)
     flags.DEFINE_string("output", None, "A new folder.", values, required=True)
     text = "Gives some layers another mixer, as in 2,5,8=taylor or '1,4=window {window: 128}'."
     flags.DEFINE_multi_string("replace", [], text, values)
@@ -20,13 +20,13 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> dict[str, Any]:
     from flax import nnx
 
-    from based_jax.loading import load_stored, load_tokenizer
+    from based_jax.checkpoints.export import export
+    from based_jax.checkpoints.loading import load_stored, load_tokenizer
     from based_jax.model.hybrids import replace_mixers
     from based_jax.model.weights import Blueprint
-    from based_jax.pretrained.export import export
 
     model, data, _ = load_stored(
-        values.checkpoint, dtype=values.dtype, mesh=common.read_mesh(values)
+        values.checkpoint, dtype=values.dtype, mesh=options.read_mesh(values)
     )
     if values.replace:
         new = {

@@ -4,12 +4,12 @@ from typing import Any
 
 from absl import flags
 
-from based_jax.cli import common
+from based_jax.programs import options
 from pallas_kernels.errors import UserError
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    common.define_checkpoint(values)
+    options.define_checkpoint(values)
     flags.DEFINE_multi_string(
         "prompt", None, "Text to continue; repeat it for a batch.", values, required=True
     )
@@ -29,7 +29,7 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
     from based_jax import generate, load, load_tokenizer
     from based_jax.data.partial_text import text_after
 
-    model = load(values.checkpoint, dtype=values.dtype, mesh=common.read_mesh(values))
+    model = load(values.checkpoint, dtype=values.dtype, mesh=options.read_mesh(values))
     tokenizer = load_tokenizer(values.checkpoint)
     prompts = [tokenizer.encode_prompt(prompt) for prompt in values.prompt]
     for token in values.stop_token:

@@ -4,7 +4,7 @@ from typing import Any
 
 from absl import flags
 
-from based_jax.cli import common
+from based_jax.programs import options
 from pallas_kernels.errors import UserError
 
 
@@ -15,7 +15,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("output", None, text, values, required=True)
     flags.DEFINE_string("tokenizer", "bytes", "`bytes`, `gpt2`, `dna` or a tokenizer.json.", values)
     flags.DEFINE_string("text_field", "text", "The key or column that holds the text.", values)
-    common.define_format(values, ids=False)
+    options.define_format(values, ids=False)
     flags.DEFINE_string("bed", None, "Keeps only these intervals of one FASTA file.", values)
     flags.DEFINE_string("split", None, "Of those, the ones with this fourth column.", values)
     text = "Starts a new shard after this many tokens; 2^27 if unset."
@@ -23,8 +23,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> dict[str, Any]:
-    from based_jax import storage
     from based_jax.data import corpus, fasta, listing, prepare, sources, tokenizers
+    from based_jax.system import storage
 
     output = storage.resolve(values.output)
     named: Any = values.format or "auto"

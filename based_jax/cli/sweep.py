@@ -6,7 +6,7 @@ from typing import Any
 
 from absl import flags
 
-from based_jax.cli import common
+from based_jax.programs import options
 from pallas_kernels.errors import UserError
 
 MAX_POINTS = 10_000
@@ -22,26 +22,26 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list("seeds", ["0"], "The first tries every rate; the rest the best.", values)
     text = "The sweep's folder. The same command resumes it."
     flags.DEFINE_string("workdir", None, text, values, required=True)
-    common.define_data(values, test=True)
-    common.define_shares(values)
+    options.define_data(values, test=True)
+    options.define_shares(values)
 
 
 def run(values: flags.FlagValues) -> dict[str, Any]:
-    from based_jax import hosts, storage
     from based_jax.config.loading import load_config
     from based_jax.data.own_files import check_plot_replaceable
-    from based_jax.training.sweeps import plots, rows, runner
+    from based_jax.sweeps import plots, rows, runner
+    from based_jax.system import hosts, storage
 
     points = [
         runner.Point(
             ({"config": name} if len(values.config) > 1 or not changes else {}) | changes,
-            common.with_data(values, load_config(name, [*values.set, *_overrides(changes)])),
+            options.with_data(values, load_config(name, [*values.set, *_overrides(changes)])),
         )
         for name in values.config
         for changes in _grid(values.vary)
     ]
     rates, seeds = _numbers(values, "rates", float), _numbers(values, "seeds", int)
-    common.connect_hosts(values)
+    options.connect_hosts(values)
     workdir = storage.resolve(values.workdir)
     hosts.on_first(lambda: check_plot_replaceable(workdir / plots.SWEEP_PLOT))
     sweep = runner.Sweep(points, rates, seeds)

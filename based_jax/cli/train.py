@@ -4,24 +4,24 @@ from typing import Any
 
 from absl import flags
 
-from based_jax.cli import common
+from based_jax.programs import options
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    common.define_config(values)
+    options.define_config(values)
     flags.DEFINE_string(
         "workdir", None, "The run's folder. The same command resumes it.", values, required=True
     )
-    common.define_data(values)
+    options.define_data(values)
     text = "Records a profile of three steps, from this one."
     flags.DEFINE_integer("profile_step", None, text, 1, flag_values=values)
-    common.define_hosts(values)
-    common.define_preemption(values)
+    options.define_hosts(values)
+    options.define_preemption(values)
 
 
 def run(values: flags.FlagValues) -> dict[str, Any]:
     from based_jax.training.loop import train
 
-    config = common.with_data(values, common.read_config(values))
-    common.connect_hosts(values)
+    config = options.with_data(values, options.read_config(values))
+    options.connect_hosts(values)
     return train(config, values.workdir, profile_step=values.profile_step)

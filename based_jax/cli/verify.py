@@ -12,7 +12,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> dict[str, Any]:
-    from based_jax import storage
+    from based_jax.system import storage
     from based_jax.training.verify import verify
 
     path = storage.resolve(values.path)

@@ -9,11 +9,13 @@ from typing import Any
 
 import pydantic
 
-from based_jax import storage, tasks
+from based_jax import tasks
 from based_jax.config import yaml_text
 from based_jax.config.presets import preset_paths
-from based_jax.config.schema import Config, MeshConfig
+from based_jax.config.schema import Config
 from based_jax.mixers.base import mixer_for, mixer_of_kind
+from based_jax.system import storage
+from based_jax.system.mesh import MeshConfig
 from pallas_kernels.errors import UserError
 
 T = typing.TypeVar("T")

@@ -7,7 +7,9 @@ import yaml
 from based_jax.mixers.base import mixer_of_kind
 from based_jax.model.config import ModelConfig
 
-FOLDER = pathlib.Path(__file__).parent.parent / "presets"
+_PACKAGE = pathlib.Path(__file__).parent.parent
+# The wheel holds them in the package, and a checkout beside it.
+FOLDER = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "configs"
 
 
 def preset_paths() -> dict[str, pathlib.Path]:

@@ -4,9 +4,10 @@ import dataclasses
 import math
 from typing import Any, Literal
 
-from based_jax import checks
+from based_jax.common import checks
 from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import Remat
+from based_jax.system.mesh import MeshConfig
 from based_jax.tasks.base import Task
 from pallas_kernels.errors import UserError
 
@@ -167,26 +168,6 @@ class TrainConfig:
             raise UserError(
                 f"microbatches ({self.microbatches}) must divide batch_size ({self.batch_size})"
             )
-
-
-@dataclasses.dataclass(frozen=True)
-class MeshConfig:
-    """How the devices are divided. The sizes multiply to their number.
-
-    Attributes:
-        data: splits the batch. If unset, takes the devices that the other axes leave.
-        fsdp: splits the batch, the weights and the optimiser's state.
-        tensor: splits heads, hidden channels and the vocabulary.
-        sequence: splits each sequence.
-    """
-
-    data: int | None = None
-    fsdp: int = 1
-    tensor: int = 1
-    sequence: int = 1
-
-    def __post_init__(self) -> None:
-        checks.at_least(1, self, "data", "fsdp", "tensor", "sequence")
 
 
 @dataclasses.dataclass(frozen=True)

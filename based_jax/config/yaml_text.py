@@ -1,9 +1,11 @@
 """YAML as config files need it: plain numbers, no repeated keys, bounded size, one-line errors."""
 
+import io
 import re
 from typing import Any
 
-import yaml
+from ruamel import yaml
+from ruamel.yaml.constructor import SafeConstructor
 
 from pallas_kernels.errors import UserError
 
@@ -11,43 +13,32 @@ MAX_BYTES = 1 << 20
 MAX_NESTING = 16
 MAX_VALUES = 20_000
 
-# PyYAML's own rules read 1e-3 as text, 010 as 8, 1:30 as 90, `no` as false and 2024-01-01 as a day.
-_DIGITS, _EXPONENT = r"[0-9]+(?:_[0-9]+)*", r"[eE][-+]?[0-9]+"
-_SCALARS = {
-    "null": r"~|null|Null|NULL|",
-    "merge": r"<<",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": rf"[-+]?(?:0|(?!0){_DIGITS})",
-    "float": rf"[-+]?(?:(?:{_DIGITS}\.[0-9]*|\.[0-9]+)(?:{_EXPONENT})?|{_DIGITS}{_EXPONENT}|\.inf)"
-    r"|\.nan",
-}
+
+class _Constructor(SafeConstructor):
+    """A name such as 007 or 2024-01-01 stays text, which a key that takes a number converts."""
+
+    def number_or_text(self, node: Any) -> int | str:
+        plain = re.fullmatch(r"[-+]?(0|[1-9][0-9]*(_[0-9]+)*)", node.value)
+        return int(node.value) if plain else self.construct_scalar(node)
 
 
-class _Dumper(yaml.SafeDumper):
-    """Quotes the text that either set of rules would read as something else."""
+for _tag in "int", "timestamp":
+    _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", _Constructor.number_or_text)
 
 
-class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers: dict = {}
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value in seen:
-                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-for _tag, _pattern in _SCALARS.items():
-    for _class in _Loader, _Dumper:
-        _class.add_implicit_resolver(
-            f"tag:yaml.org,2002:{_tag}", re.compile(rf"(?:{_pattern})\Z"), None
-        )
+def _yaml() -> yaml.YAML:
+    """YAML 1.2, in which 1e-3 is a number and `no` is text."""
+    language = yaml.YAML(typ="safe", pure=True)
+    language.Constructor, language.representer.sort_base_mapping_type_on_output = (
+        _Constructor,
+        False,
+    )
+    return language
 
 
 def to_yaml(fields: dict[str, Any]) -> str:
-    return yaml.dump(fields, Dumper=_Dumper, sort_keys=False, default_flow_style=None)
+    _yaml().dump(fields, text := io.StringIO())
+    return text.getvalue()
 
 
 def parse_yaml(text: str | bytes, source: object) -> Any:
@@ -56,8 +47,8 @@ def parse_yaml(text: str | bytes, source: object) -> Any:
         raise UserError(f"{source} is over {MAX_BYTES:,} bytes; is it really a config?")
     try:
         _check_size(text, source)
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
+        return _yaml().load(text)
+    except yaml.error.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{source}{line}: {error.problem}; mend the YAML") from None
     except yaml.YAMLError as error:
@@ -73,7 +64,7 @@ def _check_size(text: str | bytes, source: object) -> None:
     sizes: dict[str | None, int] = {}
     open_nodes: list[tuple[str | None, int]] = []
     count = 0
-    for event in yaml.parse(text, _Loader):
+    for event in _yaml().parse(text):
         if isinstance(event, yaml.CollectionStartEvent):
             open_nodes.append((event.anchor, count))
         elif isinstance(event, yaml.CollectionEndEvent):

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import grain
 import numpy as np
 
+from based_jax.common.token_ids import IGNORED, unknown_token
 from based_jax.config.schema import DataConfig
 from based_jax.data.token_files import TokenSource
-from based_jax.model.language_model import unknown_token
-from based_jax.model.loss import IGNORED
 from pallas_kernels.errors import UserError
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from based_jax import storage
+from based_jax.system import storage
 
 READS_IN_FLIGHT = 64
 Item = TypeVar("Item")

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from etils import epath
 
-from based_jax import terminal
 from based_jax.config.schema import Format
 from based_jax.data import fasta, formats, records
 from based_jax.data.bucket_reads import naming_failures
 from based_jax.data.text_files import Progress, text_blocks
+from based_jax.system import terminal
 from pallas_kernels.errors import UserError
 
 

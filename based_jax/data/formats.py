@@ -7,9 +7,9 @@ import re
 
 from etils import epath
 
-from based_jax import terminal
 from based_jax.config.schema import Format
 from based_jax.data import fasta, records, text_files
+from based_jax.system import terminal
 from pallas_kernels.errors import UserError
 
 ID_TYPES = {"uint16": "<u2", "uint32": "<u4", "uint64": "<i8"}

@@ -1,5 +1,6 @@
 """Held-out text: each source by name, all read once before any work depends on them."""
 
+import math
 import os
 import zlib
 from collections.abc import Sequence
@@ -7,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from based_jax import storage
+from based_jax.common.token_ids import unknown_token
 from based_jax.config.schema import DataConfig
 from based_jax.data.batches import HeldOut, Sequences
 from based_jax.data.sources import open_source
 from based_jax.data.token_files import Joined, TokenSource
 from based_jax.data.tokenizers import Tokenizer
-from based_jax.model.language_model import unknown_token
+from based_jax.system import storage
 from pallas_kernels.errors import UserError
 
 BLOCK_TOKENS, MAX_KEPT_TOKENS = 1 << 22, 1 << 25
@@ -57,6 +58,17 @@ def open_sets(
         sources.append(source)
     named = dict(zip(names_of(paths), map(rows, sources), strict=True)) if paths[1:] else {}
     return HeldOutSets(rows(Joined(sources)), named, ",".join(sums))
+
+
+def summarise(total: float, tokens: float) -> dict[str, float]:
+    if not tokens:
+        raise UserError("the held-out data has no token to score; give other data")
+    loss = float(total / tokens)
+    return {
+        "loss": loss,
+        "perplexity": math.inf if loss > 700 else math.exp(loss),
+        "tokens": int(tokens),
+    }
 
 
 def names_of(paths: Sequence[str]) -> list[str]:

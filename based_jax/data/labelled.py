@@ -12,18 +12,20 @@ import grain
 import numpy as np
 from etils import epath
 
-from based_jax import storage, terminal
+from based_jax.common.token_ids import IGNORED
 from based_jax.config.schema import Config, DataConfig
 from based_jax.data import listing, records, text_files, tokenizers
 from based_jax.data.batches import Batch
+from based_jax.data.protocol import Judge, TrainingData
 from based_jax.data.task_data import rows_of
-from based_jax.tasks.base import IGNORED, Examples
+from based_jax.system import storage, terminal
+from based_jax.tasks.base import Examples
 from pallas_kernels.errors import UserError
 
 HELD_OUT_ONE_IN = 10
 
 
-class LabelledData:
+class LabelledData(TrainingData):
     """Without `data.eval`, one training sequence in ten is held out, by a hash of its tokens."""
 
     def __init__(self, config: Config) -> None:
@@ -47,12 +49,11 @@ class LabelledData:
             for split, rows in ("train", ~held), ("validation", held):
                 parts[split] = Examples(*(x[rows] for x in whole)), cut[rows]
         train, _ = parts.pop("train")
-        self.held_out = {split: examples for split, (examples, _) in parts.items()}
-        self.truncated = {split: int(cut.sum()) for split, (_, cut) in parts.items()}
-        self.held_out_checksums = {split: _checksum(held) for split, held in self.held_out.items()}
+        self.held_out = parts
+        self.checksums = {split: _checksum(held) for split, (held, _) in parts.items()}
         self._train, self._batch_size = train, config.train.batch_size
         self._order = grain.MapDataset.range(len(train.tokens)).seed(data.seed).shuffle().repeat()
-        self.shapes = [(data.length, 1)]
+        self.shapes, self.longest_test = [(data.length, 1)], data.length
         self.fingerprints = {
             "tokenizer": tokenizers.fingerprint(tokenizer),
             "data": _checksum(train),
@@ -61,6 +62,23 @@ class LabelledData:
     def batch(self, step: int, rows: Sequence[int]) -> Batch:
         index: Any = [self._order[step * self._batch_size + row] for row in rows]
         return rows_of(Examples(*(x[index] for x in self._train)), range(len(index)))
+
+    def scores(self, split: str, judge: Judge) -> dict[str, Any]:
+        examples, truncated = self.held_out[split]
+        return class_scores(examples, *judge.predict(examples), int(truncated.sum()))
+
+
+def class_scores(
+    examples: Examples, predictions: np.ndarray, losses: np.ndarray, truncated: int
+) -> dict[str, Any]:
+    """With `majority`, the accuracy of always naming these examples' commonest class."""
+    return {
+        "accuracy": float((predictions == examples.answers).mean()),
+        "loss": float(losses.mean()),
+        "majority": float(np.bincount(examples.answers[:, 0]).max() / len(predictions)),
+        "examples": len(predictions),
+        "truncated": truncated,
+    }
 
 
 def _checksum(examples: Examples) -> str:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 import fsspec
 from etils import epath
 
-from based_jax import storage, terminal
 from based_jax.config.schema import Format
 from based_jax.data import formats, own_files
 from based_jax.data.bucket_reads import naming_failures
 from based_jax.data.store import MANIFEST, PROGRESS
+from based_jax.system import storage, terminal
 from pallas_kernels.errors import UserError
 
 Entries = dict[str, bool]

@@ -6,16 +6,16 @@ from collections.abc import Iterable
 
 from etils import epath
 
-from based_jax import runtime, storage
+from based_jax.system import runtime, storage
 from pallas_kernels.errors import UserError
 
-_RUN = "config.yaml tokenizer.json checkpoints damaged metrics.jsonl loss.png tensorboard xla"
+RUN = "config.yaml tokenizer.json checkpoints damaged metrics.jsonl loss.png tensorboard"
 _SWEEP = "rows runs rows.jsonl sweep.png xla"
 _EXPORT = "model.safetensors tokenizer.json finetune.yaml"
 _EVALUATION = "results.txt predictions.jsonl samples.jsonl classes.jsonl"
 # A file that names its own format, that format, and what is written beside it.
 _WRITTEN = (
-    ("run.json", "run", _RUN),
+    ("run.json", "run", f"{RUN} xla"),
     ("trial.json", "sweep trial", ""),
     ("rows.jsonl", "sweep row", _SWEEP),
     ("config.json", "export", _EXPORT),

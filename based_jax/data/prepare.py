@@ -15,13 +15,13 @@ import numpy as np
 from etils import epath
 from tqdm import tqdm
 
-from based_jax import storage
 from based_jax.config.schema import Format
 from based_jax.data import corpus, formats, listing, store, store_check, tokenizers
 from based_jax.data.fasta import Regions
 from based_jax.data.pieces import pieces
 from based_jax.data.text_files import Progress
-from based_jax.locking import LOCK_FILE, sole_writer
+from based_jax.system import storage
+from based_jax.system.locking import LOCK_FILE, sole_writer
 from pallas_kernels.errors import UserError
 
 SHARD_TOKENS = 1 << 27

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from based_jax import runtime, terminal
 from based_jax.config.schema import Format
 from based_jax.data import corpus, formats, listing, prepare, store, tokenizers
 from based_jax.data.stdlib import stdlib_files
 from based_jax.data.token_files import Joined, TokenSource
 from based_jax.data.token_formats import open_megatron, open_nanogpt
-from based_jax.locking import LOCK_FILE, sole_writer
+from based_jax.system import runtime, terminal
+from based_jax.system.locking import LOCK_FILE, sole_writer
 from pallas_kernels.errors import UserError
 
 

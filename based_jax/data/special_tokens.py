@@ -6,7 +6,7 @@ from typing import Any
 
 from etils import epath
 
-from based_jax import storage, terminal
+from based_jax.system import storage, terminal
 from pallas_kernels.errors import UserError
 
 Finder = Callable[[str], epath.Path | None]

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from based_jax import storage
 from based_jax.data import tokenizers
 from based_jax.data.token_files import ArrayFile, IndexedTokens, Joined
+from based_jax.system import storage
 from pallas_kernels.errors import UserError
 
 FORMAT, FORMAT_VERSION = "based-jax token store", 2

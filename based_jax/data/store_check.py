@@ -8,9 +8,9 @@ import numpy as np
 from etils import epath
 from tqdm import tqdm
 
-from based_jax import storage
 from based_jax.data import store, tokenizers
 from based_jax.data.bucket_reads import naming_failures
+from based_jax.system import storage
 
 BLOCK_BYTES = 1 << 24
 

@@ -3,18 +3,19 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from based_jax.common.token_ids import IGNORED
 from based_jax.config.loading import from_fields, to_fields
 from based_jax.config.schema import Config
 from based_jax.data import tokenizers
 from based_jax.data.batches import Batch
-from based_jax.tasks.base import IGNORED, Examples, Task
+from based_jax.data.protocol import Judge, TrainingData
+from based_jax.tasks.base import Examples, Task
 from pallas_kernels.errors import UserError
 
-Split = Literal["train", "validation", "test"]
 _STREAMS = {"train": 0, "validation": 1, "test": 2}
 MAX_EPOCH_STEPS = 1 << 20
 
@@ -27,10 +28,8 @@ class Variation(NamedTuple):
     size: int
 
 
-class TaskData:
+class TaskData(TrainingData):
     """An epoch visits the training variations in order, and no batch mixes them."""
-
-    fingerprints: dict[str, str] = {}
 
     def __init__(self, config: Config) -> None:
         self._batch_size, self._seed = config.train.batch_size, config.data.seed
@@ -41,6 +40,7 @@ class TaskData:
         if sum(v.size for v in self.train) > MAX_EPOCH_STEPS * self._batch_size:
             raise UserError(f"an epoch has at most {MAX_EPOCH_STEPS:,} steps; lower a count")
         self.longest_test = max(variation.task.length for variation in self.test)
+        self.fingerprints, self.checksums = {}, {"validation": "", "test": ""}
         self.tokenizer = tokenizers.numerals(config.model.vocab_size)
         self._epoch = [
             (index, part)
@@ -56,9 +56,18 @@ class TaskData:
         epoch, place = divmod(step, len(self._epoch))
         return rows_of(self._draw(epoch * self._fresh, *self._epoch[place]), rows)
 
-    def held_out(self, split: Split, index: int) -> Examples:
+    def held_out(self, split: str, index: int) -> Examples:
         _, task, size = self.test[index]
         return task.sample(size, (self._seed, _STREAMS[split], index))
+
+    def scores(self, split: str, judge: Judge) -> dict[str, Any]:
+        """Each test variation's under `sets`, and their plain means `accuracy` and `loss`."""
+        sets = []
+        for index, (settings, task, _) in enumerate(self.test):
+            answers, losses = judge.predict(examples := self.held_out(split, index))
+            sets.append(settings | {"loss": float(losses.mean())} | task.score(examples, answers))
+        means = {key: float(np.mean([s[key] for s in sets])) for key in ("accuracy", "loss")}
+        return means | {"sets": sets}
 
     def _draw(self, epoch: int, index: int, part: int) -> Examples:
         _, task, size = self.train[index]

@@ -5,16 +5,21 @@ import contextlib
 import gzip
 import io
 import re
+import sys
 import zlib
 from collections.abc import Callable, Generator, Iterator
-from typing import IO, Any
+from typing import Any
 
-import zstandard
 from etils import epath
 
 from based_jax.data.binary_files import HEAD_BYTES, refuse_known_kind
 from based_jax.data.bucket_reads import naming_failures
 from pallas_kernels.errors import UserError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 BLOCK_BYTES = 1 << 18
 MAX_RECORD_CHARACTERS, MAX_WHOLE_CHARACTERS = 1 << 28, 1 << 30
@@ -118,40 +123,14 @@ def _byte_blocks(path: epath.Path, progress: Progress) -> Any:
         file: Any = opened
         magic, done = file.read(4), 0
         file.seek(0)
-        blocks = (
-            _zstd_blocks(file) if magic == zstandard.FRAME_HEADER else _plain_blocks(file, magic)
-        )
+        reader = gzip.GzipFile(fileobj=file) if magic.startswith(b"\x1f\x8b") else file
+        if magic == b"\x28\xb5\x2f\xfd":
+            reader = zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31})
         try:
-            for block in blocks:
+            while block := reader.read(BLOCK_BYTES):
                 progress(file.tell() - done)
                 done = file.tell()
                 yield block
-        except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
+        except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
             raise UserError(f"{path} is cut short or damaged ({error}); fetch it again") from None
     yield b""
-
-
-def _plain_blocks(file: IO[bytes], magic: bytes) -> Iterator[bytes]:
-    reader = gzip.GzipFile(fileobj=file) if magic.startswith(b"\x1f\x8b") else file
-    return iter(lambda: reader.read(BLOCK_BYTES), b"")
-
-
-def _zstd_blocks(file: IO[bytes]) -> Iterator[bytes]:
-    """Frame by frame, because the library's own reader ends silently at a truncated one."""
-    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-    frame: Any = None
-    pending = b""
-    # Small reads bound what one of them can expand to.
-    while data := file.read(4096):
-        while data:
-            frame = frame or decompressor.decompressobj()
-            pending, data = pending + frame.decompress(data), b""
-            if frame.eof:
-                frame, data = None, frame.unused_data
-        if len(pending) >= BLOCK_BYTES:
-            yield pending
-            pending = b""
-    if frame is not None:
-        raise EOFError("it ends inside a frame")
-    if pending:
-        yield pending

@@ -13,8 +13,8 @@ import fsspec
 import numpy as np
 from etils import epath
 
-from based_jax import storage
 from based_jax.data.bucket_reads import naming_failures, read_each
+from based_jax.system import storage
 from pallas_kernels.errors import UserError
 
 OFFSETS_AT_ONCE = 1 << 22

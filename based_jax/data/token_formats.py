@@ -5,10 +5,10 @@ import struct
 import numpy as np
 from etils import epath
 
-from based_jax import terminal
 from based_jax.data.binary_files import HEAD_BYTES, refuse_known_kind
 from based_jax.data.token_files import ArrayFile, IndexedTokens, MarkedTokens
 from based_jax.data.tokenizers import Tokenizer
+from based_jax.system import terminal
 from pallas_kernels.errors import UserError
 
 SAMPLE_BYTES = 1 << 16

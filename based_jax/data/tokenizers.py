@@ -11,11 +11,11 @@ from typing import Any, Protocol
 import numpy as np
 from etils import epath
 
-from based_jax import storage, terminal
 from based_jax.data import special_tokens
 from based_jax.data.special_tokens import Finder, SpecialTokens
 from based_jax.data.text_files import whole_text
-from based_jax.hub import download
+from based_jax.system import storage, terminal
+from based_jax.system.hub import download
 from pallas_kernels.errors import UserError
 
 FILE_NAME = "tokenizer.json"

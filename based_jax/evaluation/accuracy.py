@@ -1,47 +1,19 @@
 """Accuracy on a synthetic task, or of a classifier."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from based_jax import hosts
 from based_jax.data.batches import Batch
-from based_jax.data.task_data import Split, TaskData, rows_of
-from based_jax.mesh import BatchLayout
-from based_jax.model.decoding import NO_TOKEN
+from based_jax.data.task_data import rows_of
+from based_jax.inference.decoding import NO_TOKEN
 from based_jax.model.language_model import LanguageModel
 from based_jax.model.loss import at_positions, token_losses
-from based_jax.sharding import replicate
+from based_jax.nn.axes import replicate
+from based_jax.system import hosts
+from based_jax.system.mesh import BatchLayout
 from based_jax.tasks.base import Examples
-
-
-def accuracy(
-    model: LanguageModel, data: TaskData, split: Split, mesh: Mesh, batch_size: int
-) -> dict[str, Any]:
-    """Each test variation's scores under `sets`, and their plain means `accuracy` and `loss`."""
-    sets = []
-    for index, (settings, task, _) in enumerate(data.test):
-        examples = data.held_out(split, index)
-        predictions, losses = predict(model, examples, mesh, batch_size)
-        sets.append(settings | {"loss": float(losses.mean())} | task.score(examples, predictions))
-    means = {key: float(np.mean([s[key] for s in sets])) for key in ("accuracy", "loss")}
-    return means | {"sets": sets}
-
-
-def class_scores(
-    examples: Examples, predictions: np.ndarray, losses: np.ndarray, truncated: int
-) -> dict[str, Any]:
-    """With `majority`, the accuracy of always naming these examples' commonest class."""
-    return {
-        "accuracy": float((predictions == examples.answers).mean()),
-        "loss": float(losses.mean()),
-        "majority": float(np.bincount(examples.answers[:, 0]).max() / len(predictions)),
-        "examples": len(predictions),
-        "truncated": truncated,
-    }
 
 
 def predict(

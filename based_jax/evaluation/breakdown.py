@@ -8,26 +8,13 @@ import numpy as np
 from jax.sharding import Mesh
 
 from based_jax.data.batches import Batch, HeldOut
+from based_jax.data.held_out_sets import summarise
 from based_jax.data.partial_text import ByteCounter
 from based_jax.data.tokenizers import Tokenizer
-from based_jax.evaluation.perplexity import row_losses, summarise
+from based_jax.evaluation.perplexity import row_losses
 from based_jax.evaluation.recall_slice import RecallSlice
+from based_jax.inference.not_finite import not_finite
 from based_jax.model.language_model import LanguageModel
-from based_jax.model.not_finite import not_finite
-
-
-def breakdown(
-    model: LanguageModel,
-    held_out: HeldOut,
-    tokenizer: Tokenizer,
-    mesh: Mesh,
-    batch_size: int,
-    recall_slice: RecallSlice | None = None,
-    *,
-    progress: bool = False,
-) -> dict[str, Any]:
-    """What `perplexity` gives, and more. `by_position` doubles its ranges as it goes."""
-    return pooled([tally(model, held_out, tokenizer, mesh, batch_size, recall_slice, progress)])
 
 
 class Tally(NamedTuple):

@@ -1,6 +1,5 @@
 """Held-out loss and perplexity."""
 
-import math
 from collections.abc import Iterator
 
 import jax
@@ -8,34 +7,21 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from based_jax import hosts
+from based_jax.common.token_ids import IGNORED
 from based_jax.data.batches import Batch, HeldOut, stack
-from based_jax.mesh import BatchLayout
 from based_jax.model.language_model import LanguageModel
-from based_jax.model.loss import IGNORED, token_losses
-from based_jax.sharding import replicate
-from pallas_kernels.errors import UserError
+from based_jax.model.loss import token_losses
+from based_jax.nn.axes import replicate
+from based_jax.system import hosts
+from based_jax.system.mesh import BatchLayout
 
 
-def perplexity(
-    model: LanguageModel, held_out: HeldOut, mesh: Mesh, batch_size: int, *, progress: bool = False
-) -> dict[str, float]:
-    """The mean loss in nats over every token, its exponential, and the number of tokens."""
+def total_loss(model: LanguageModel, held_out: HeldOut, mesh: Mesh, batch_size: int) -> tuple:
+    """The loss in nats summed over every token, and the number of tokens."""
     total, count = 0.0, 0
-    for losses, scored in row_losses(model, held_out, mesh, batch_size, progress=progress):
+    for losses, scored in row_losses(model, held_out, mesh, batch_size):
         total, count = total + losses.sum(), count + scored.sum()
-    return summarise(total, count)
-
-
-def summarise(total: float, tokens: float) -> dict[str, float]:
-    if not tokens:
-        raise UserError("the held-out data has no token to score; give other data")
-    loss = float(total / tokens)
-    return {
-        "loss": loss,
-        "perplexity": math.inf if loss > 700 else math.exp(loss),
-        "tokens": int(tokens),
-    }
+    return total, count
 
 
 def row_losses(
@@ -55,6 +41,5 @@ def row_losses(
 @jax.jit
 def _losses(model: LanguageModel, batch: Batch) -> tuple[jax.Array, jax.Array]:
     features, _ = model.hidden(batch.tokens, segment_ids=batch.segment_ids, jit_blocks=True)
-    return replicate(token_losses(model, features, batch.labels)), replicate(
-        batch.labels != IGNORED
-    )
+    losses = token_losses(model, features, batch.labels)
+    return replicate(losses), replicate(batch.labels != IGNORED)

@@ -1,24 +1,23 @@
 """Softmax attention with rotary positions, over the whole document or a sliding window."""
 
 import dataclasses
-import functools
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import nnx
-from jax.typing import DTypeLike
 
-from based_jax import checks
-from based_jax.layers import INIT_STD, Dense, merge_heads, split_heads
+from based_jax.common import checks
 from based_jax.mixers.base import Mixer
 from based_jax.mixers.parts.dropped_weights import attend_with_dropout
 from based_jax.mixers.parts.settings import Inheriting
-from based_jax.sharding import per_shard
-from pallas_kernels import init_window_state, segments, window_attention
+from based_jax.nn.axes import per_shard
+from based_jax.nn.layers import merge_heads, split_heads
+from based_jax.nn.parts import Parts
+from based_jax.nn.rotary import rotate
+from pallas_kernels import init_window_state, window_attention
+from pallas_kernels.core import segments
+from pallas_kernels.core.sequence import preceding_tokens
 from pallas_kernels.errors import UserError
-from pallas_kernels.sequence import preceding_tokens
 from pallas_kernels.window.api import WindowState
 
 
@@ -72,30 +71,21 @@ class WindowConfig(AttentionConfig):
 class Attention(Mixer, kind="attention", config=AttentionConfig):
     """y_i = Σ_j softmax_j(q_i·k_j/√d) v_j over the keys j ≤ i. Its state grows."""
 
-    def __init__(
-        self,
-        width: int,
-        config: AttentionConfig,
-        *,
-        dtype: DTypeLike = jnp.float32,
-        output_std: float = INIT_STD,
-        rngs: nnx.Rngs,
-    ) -> None:
+    def make_layers(self, config: AttentionConfig, parts: Parts) -> None:
         self.config, self.takes_key = config, config.dropout > 0
         self.window = config.window if isinstance(config, WindowConfig) else None
         self.kv_heads = config.kv_heads or config.heads
-        self.head_dim = checks.head_width(width, config.heads)
+        self.head_dim = checks.head_width(parts.width, config.heads)
         self.rotary_dim = int(config.rotary_fraction * self.head_dim)
         if self.rotary_dim + self.rotary_dim % 2 > self.head_dim:
             raise UserError(
                 f"rotary positions turn pairs, but a head is {self.head_dim} wide; "
                 "change heads or lower rotary_fraction"
             )
-        dense = functools.partial(Dense, width, bias=config.bias, dtype=dtype, rngs=rngs)
-        self.query = dense(width, ("embed", "heads"))
-        self.key = dense(self.kv_heads * self.head_dim, ("embed", "heads"))
-        self.value = dense(self.kv_heads * self.head_dim, ("embed", "heads"))
-        self.out = dense(width, ("heads", "embed"), std=output_std)
+        self.query = parts.project(parts.width, bias=config.bias)
+        self.key = parts.project(self.kv_heads * self.head_dim, bias=config.bias)
+        self.value = parts.project(self.kv_heads * self.head_dim, bias=config.bias)
+        self.out = parts.output(parts.width, bias=config.bias)
 
     def init_state(self, batch_size: int, max_length: int | None = None) -> WindowState:
         return init_window_state(
@@ -179,22 +169,3 @@ class WindowAttention(Attention, kind="window", config=WindowConfig):
     """`Attention` over the last `window` tokens. Its state is a ring of fixed size."""
 
     sequence_parallel = True
-
-
-def rotate(x: jax.Array, position: jax.Array, rotary_dim: int, base: float) -> jax.Array:
-    """Turns coordinate p of each head with coordinate p + n, for n = ⌈rotary_dim / 2⌉."""
-    angle = _angles(position[..., None, None], base ** (-np.arange(0, rotary_dim, 2) / rotary_dim))
-    cos, sin = jnp.cos(angle), jnp.sin(angle)
-    a, b, rest = jnp.split(x, [angle.shape[-1], 2 * angle.shape[-1]], axis=-1)
-    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1).astype(x.dtype)
-
-
-def _angles(position: jax.Array, frequencies: np.ndarray) -> jax.Array:
-    """position · frequencies modulo 2π, as exact far into a document as at its start.
-
-    Counted in 2^-32 of a turn, an angle is an integer whose overflow drops the whole turns.
-    """
-    tick = 2 * np.pi / 2**32
-    ticks, rest = np.divmod(frequencies, tick)
-    whole = jnp.asarray(position, jnp.int32) * ticks.astype(np.int32)
-    return whole * np.float32(tick) + position * rest.astype(np.float32)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from based_jax.layers import INIT_STD
+from based_jax.nn.layers import INIT_STD
+from based_jax.nn.parts import Parts
 from pallas_kernels.errors import UserError
 
 _BY_KIND: dict[str, type["Mixer"]] = {}
@@ -50,6 +51,10 @@ class Mixer(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         """`dtype` is the type to compute in; `output_std` initialises the last projection."""
+        self.make_layers(config, Parts(width, dtype, output_std, rngs))
+
+    def make_layers(self, config: Any, parts: Parts) -> None:
+        """Sets the mixer's layers as attributes, unless its own `__init__` does."""
 
     def init_state(self, batch_size: int, max_length: int | None = None) -> Any:
         """The state before any token: a pytree whose leaves lead with the batch."""

@@ -1,17 +1,14 @@
 """The short gated convolution, the paper's BaseConv: precise local mixing at little state."""
 
 import dataclasses
-import functools
 
 import jax
-import jax.numpy as jnp
-from flax import nnx
-from jax.typing import DTypeLike
 
-from based_jax import checks
-from based_jax.layers import INIT_STD, Dense, silu_gated
+from based_jax.common import checks
 from based_jax.mixers.base import Mixer
-from based_jax.mixers.parts.short_conv import ConvState, ShortConv
+from based_jax.nn.layers import silu_gated
+from based_jax.nn.parts import Parts
+from based_jax.nn.short_conv import ConvState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,21 +32,12 @@ class GatedConv(Mixer, kind="conv", config=GatedConvConfig):
 
     sequence_parallel = True
 
-    def __init__(
-        self,
-        width: int,
-        config: GatedConvConfig,
-        *,
-        dtype: DTypeLike = jnp.float32,
-        output_std: float = INIT_STD,
-        rngs: nnx.Rngs,
-    ) -> None:
-        channels = config.expansion * width
-        dense = functools.partial(Dense, bias=True, dtype=dtype, rngs=rngs)
-        self.value = dense(width, channels, ("embed", "hidden"))
-        self.gate = dense(width, channels, ("embed", "hidden"))
-        self.conv = ShortConv(channels, config.taps, dtype=dtype, rngs=rngs)
-        self.out = dense(channels, width, ("hidden", "embed"), std=output_std)
+    def make_layers(self, config: GatedConvConfig, parts: Parts) -> None:
+        channels = config.expansion * parts.width
+        self.value = parts.project(channels, "hidden", bias=True)
+        self.gate = parts.project(channels, "hidden", bias=True)
+        self.conv = parts.conv(channels, config.taps)
+        self.out = parts.output(channels, "hidden", bias=True)
 
     def init_state(self, batch_size: int, max_length: int | None = None) -> ConvState:
         return self.conv.init_state(batch_size)

@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
-from based_jax.layers import Dense
 from based_jax.mixers.parts.chunks import linear_recurrence
 from based_jax.mixers.scalar_decay import Inputs, ScalarDecay, ScalarDecayConfig
+from based_jax.nn.parts import Parts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,12 +19,9 @@ class GatedDeltaNetConfig(ScalarDecayConfig):
 class GatedDeltaNet(ScalarDecay, kind="gated_deltanet", config=GatedDeltaNetConfig):
     """S_t = a_t (I - β_t k_t k_tᵀ) S_{t-1} + β_t k_t v_tᵀ, with unit keys and β = sigmoid(·)."""
 
-    def __init__(
-        self, width: int, config: GatedDeltaNetConfig, *, rngs: nnx.Rngs, **options: Any
-    ) -> None:
-        super().__init__(width, config, rngs=rngs, **options)
-        axes = ("embed", "heads")
-        self.strength = Dense(width, config.heads, axes, dtype=self.out.dtype, rngs=rngs)
+    def make_layers(self, config: ScalarDecayConfig, parts: Parts) -> None:
+        super().make_layers(config, parts)
+        self.strength = parts.project(config.heads)
 
     def rule(self, t: Inputs, matrices: Any, documents: jax.Array | None) -> tuple[jax.Array, Any]:
         q, k = _unit(t.q) * self.key_dim**-0.5, _unit(t.k)

@@ -8,15 +8,20 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
-from jax.typing import DTypeLike
 
-from based_jax import checks
-from based_jax.layers import INIT_STD, Dense, merge_heads, normal, parameter, split_heads, uniform
+from based_jax.common import checks
 from based_jax.mixers.parts.chunks import Chunk, Gates, scan_chunks
-from based_jax.mixers.parts.long_conv import convolve_long
-from based_jax.mixers.parts.recurrent import RecurrentMixer
-from based_jax.mixers.parts.short_conv import convolve_documents
+from based_jax.mixers.recurrent import RecurrentMixer
+from based_jax.nn.layers import (
+    merge_heads,
+    normal,
+    parameter,
+    split_heads,
+    uniform,
+)
+from based_jax.nn.long_conv import convolve_long
+from based_jax.nn.parts import Parts
+from based_jax.nn.short_conv import convolve_documents
 from pallas_kernels.errors import UserError
 
 _einsum = functools.partial(jnp.einsum, precision="highest")
@@ -48,21 +53,13 @@ class Memory(NamedTuple):
 class H3(RecurrentMixer, kind="h3", config=H3Config):
     """y = q · (F ∗ (k̃ vᵀ) + D k̃ vᵀ), where k̃ is k through a short filter and F a long one."""
 
-    def __init__(
-        self,
-        width: int,
-        config: H3Config,
-        *,
-        dtype: DTypeLike = jnp.float32,
-        output_std: float = INIT_STD,
-        rngs: nnx.Rngs,
-    ) -> None:
+    def make_layers(self, config: H3Config, parts: Parts) -> None:
+        width, rngs = parts.width, parts.rngs
         if width % config.head_dim:
             raise UserError(f"head_dim ({config.head_dim}) must divide the width {width}")
         self.config, self.heads = config, width // config.head_dim
         size, shape = config.state_dim, (self.heads, config.state_dim // 2)
-        dense = functools.partial(Dense, width, width, bias=True, dtype=dtype, rngs=rngs)
-        self.query, self.key, self.value = (dense(("embed", "heads")) for _ in range(3))
+        self.query, self.key, self.value = (parts.project(width, bias=True) for _ in range(3))
         self.shift_input = parameter(jnp.zeros((width, size)).at[:, 0].set(1))
         self.shift_output = parameter(uniform(rngs, (width, size), size**-0.5))
         self.shift_skip = parameter(normal(rngs, (width,), 1))
@@ -75,7 +72,7 @@ class H3(RecurrentMixer, kind="h3", config=H3Config):
         self.mode_input = parameter(jnp.zeros((*shape, 2)).at[..., 0].set(1))
         self.mode_output = parameter(normal(rngs, (*shape, 2), 0.5**0.5))
         self.skip = parameter(normal(rngs, shape[:1], 1))
-        self.out = dense(("heads", "embed"), std=output_std)
+        self.out = parts.output(width, bias=True)
 
     def empty_memory(self, batch_size: int, max_length: int | None) -> Memory:
         width, size = self.shift_input.shape

@@ -9,14 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import DTypeLike
 
-from based_jax import checks
-from based_jax.layers import INIT_STD, Dense, normal, parameter
-from based_jax.mixers.parts.long_conv import convolve_long
-from based_jax.mixers.parts.recurrent import RecurrentMixer, numbered
-from based_jax.mixers.parts.short_conv import ShortConv
-from pallas_kernels import segments
+from based_jax.common import checks
+from based_jax.mixers.recurrent import RecurrentMixer, numbered
+from based_jax.nn.layers import normal, parameter
+from based_jax.nn.long_conv import convolve_long
+from based_jax.nn.parts import Parts
+from pallas_kernels.core import segments
 
 QUERIES_AT_ONCE = 16
 
@@ -53,28 +52,20 @@ class Hyena(RecurrentMixer, kind="hyena", config=HyenaConfig):
     time up to `filter_length`. Its state grows to that length too.
     """
 
-    def __init__(
-        self,
-        width: int,
-        config: HyenaConfig,
-        *,
-        dtype: DTypeLike = jnp.float32,
-        output_std: float = INIT_STD,
-        rngs: nnx.Rngs,
-    ) -> None:
+    def make_layers(self, config: HyenaConfig, parts: Parts) -> None:
         self.config, length, hidden = config, config.filter_length, config.filter_width
-        dense = functools.partial(Dense, bias=True, dtype=dtype, rngs=rngs)
-        self.project = dense(width, 3 * width, ("embed", None))
-        self.conv = ShortConv(3 * width, config.taps, bias=True, dtype=dtype, rngs=rngs)
+        width = parts.width
+        self.project = parts.project(3 * width, None, bias=True)
+        self.conv = parts.conv(3 * width, config.taps, bias=True)
         angle = 1e-4 * 2 * np.pi * np.arange(length) / length
         lags = np.stack([np.linspace(0, 1, length), np.cos(angle), -np.sin(angle)], axis=1)
         self.lags = parameter(jnp.asarray(lags, jnp.float32))
-        exact = functools.partial(dense, axes=(None, None), dtype=jnp.float32)
+        exact = functools.partial(parts.dense, axes=(None, None), bias=True, dtype=jnp.float32)
         self.filter_layers = nnx.List([exact(n, hidden) for n in (3, hidden, hidden)])
         self.filter_out = exact(hidden, width, bias=False)
         self.frequency = parameter(jnp.ones(hidden))
-        self.skip = parameter(normal(rngs, (width,), 1))
-        self.out = dense(width, width, (None, "embed"), std=output_std)
+        self.skip = parameter(normal(parts.rngs, (width,), 1))
+        self.out = parts.output(width, None, bias=True)
 
     def empty_memory(self, batch_size: int, max_length: int | None) -> Memory:
         capacity = min(self.config.filter_length, max_length or self.config.filter_length)

@@ -1,20 +1,18 @@
 """Normalised linear attention, with each feature map of the BASED paper's Figure 3."""
 
 import dataclasses
-import functools
 from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
-from jax.typing import DTypeLike
 
-from based_jax import checks
-from based_jax.layers import INIT_STD, Dense, constant, merge_heads, split_heads
+from based_jax.common import checks
 from based_jax.mixers.parts.chunks import linear_recurrence
-from based_jax.mixers.parts.recurrent import RecurrentMixer, numbered
 from based_jax.mixers.parts.settings import Inheriting
-from pallas_kernels import segments
+from based_jax.mixers.recurrent import RecurrentMixer, numbered
+from based_jax.nn.layers import constant, merge_heads, split_heads
+from based_jax.nn.parts import Parts
+from pallas_kernels.core import segments
 from pallas_kernels.taylor.features import coefficients, monomial_count, monomials
 
 EPSILON = 1e-12
@@ -53,27 +51,17 @@ class Memory(NamedTuple):
 class LinearAttention(RecurrentMixer, kind="linear", config=LinearConfig):
     """y_i = Σ_{j≤i} φ(q_i)·φ(k_j) v_j / Σ_{j≤i} φ(q_i)·φ(k_j)."""
 
-    def __init__(
-        self,
-        width: int,
-        config: LinearConfig,
-        *,
-        dtype: DTypeLike = jnp.float32,
-        output_std: float = INIT_STD,
-        rngs: nnx.Rngs,
-    ) -> None:
+    def make_layers(self, config: LinearConfig, parts: Parts) -> None:
         self.config = config
-        self.value_dim = checks.head_width(width, config.heads)
+        self.value_dim = checks.head_width(parts.width, config.heads)
         dim = config.feature_dim or self.value_dim
         sizes = {"cosformer": 2 * dim, "performer": config.performer_features}
         self.feature_count = (sizes | {"taylor": monomial_count(dim)}).get(config.feature_map, dim)
-        project = functools.partial(Dense, width, axes=("embed", "heads"), dtype=dtype, rngs=rngs)
-        self.query, self.key = project(config.heads * dim), project(config.heads * dim)
-        self.value = project(width)
-        self.out = Dense(width, width, ("heads", "embed"), std=output_std, dtype=dtype, rngs=rngs)
+        self.query, self.key = (parts.project(config.heads * dim) for _ in range(2))
+        self.value, self.out = parts.project(parts.width), parts.output(parts.width)
         if config.feature_map == "performer":
-            count = config.performer_features
-            blocks = jax.random.orthogonal(rngs.params(), dim, (-(-count // dim),), jnp.float32)
+            count, key = config.performer_features, parts.rngs.params()
+            blocks = jax.random.orthogonal(key, dim, (-(-count // dim),), jnp.float32)
             self.directions = constant(blocks.reshape(-1, dim)[:count] * (dim / count) ** 0.5)
 
     def empty_memory(self, batch_size: int, max_length: int | None) -> Memory:

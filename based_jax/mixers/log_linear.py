@@ -11,15 +11,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
-from based_jax import checks
-from based_jax.layers import Dense, split_heads
+from based_jax.common import checks
 from based_jax.mixers.parts.chunks import Chunk, Gates, scan_chunks
-from based_jax.mixers.parts.recurrent import numbered
+from based_jax.mixers.recurrent import numbered
 from based_jax.mixers.scalar_decay import Inputs, Memory, ScalarDecay, ScalarDecayConfig
-from pallas_kernels import segments
-from pallas_kernels.precision import einsum_for
+from based_jax.nn.layers import split_heads
+from based_jax.nn.parts import Parts
+from pallas_kernels.core import segments
+from pallas_kernels.core.precision import einsum_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +42,9 @@ class LogLinearAttention(ScalarDecay, kind="log_linear", config=LogLinearConfig)
 
     config: LogLinearConfig
 
-    def __init__(
-        self, width: int, config: LogLinearConfig, *, rngs: nnx.Rngs, **options: Any
-    ) -> None:
-        super().__init__(width, config, rngs=rngs, **options)
-        size, dtype = config.heads * config.levels, self.out.dtype
-        self.level_weights = Dense(
-            width, size, ("embed", "heads"), bias=True, dtype=dtype, rngs=rngs
-        )
+    def make_layers(self, config: Any, parts: Parts) -> None:
+        super().make_layers(config, parts)
+        self.level_weights = parts.project(config.heads * config.levels, bias=True)
 
     def levels_for(self, length: int | None) -> int:
         most = self.config.levels

@@ -6,14 +6,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
-from jax.typing import DTypeLike
 
-from based_jax import checks
-from based_jax.layers import INIT_STD, Dense, parameter, step_bias
+from based_jax.common import checks
 from based_jax.mixers.parts.chunks import Chunk, scan_chunks
-from based_jax.mixers.parts.recurrent import RecurrentMixer
-from based_jax.mixers.parts.short_conv import ShortConv
+from based_jax.mixers.recurrent import RecurrentMixer
+from based_jax.nn.layers import INIT_STD, parameter, step_bias
+from based_jax.nn.parts import Parts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,31 +48,23 @@ class Mamba(RecurrentMixer, kind="mamba", config=MambaConfig):
     The scan is plain XLA, not a fused kernel. It holds the states of one chunk at a time.
     """
 
-    def __init__(
-        self,
-        width: int,
-        config: MambaConfig,
-        *,
-        dtype: DTypeLike = jnp.float32,
-        output_std: float = INIT_STD,
-        rngs: nnx.Rngs,
-    ) -> None:
-        channels, size = config.expansion * width, config.state_dim
-        self.rank = config.step_rank or -(-width // 16)
+    def make_layers(self, config: MambaConfig, parts: Parts) -> None:
+        channels, size = config.expansion * parts.width, config.state_dim
+        self.rank = config.step_rank or -(-parts.width // 16)
         scale = None if config.plain_init else 1.0
-        dense = functools.partial(Dense, fan_in_scale=scale, dtype=dtype, rngs=rngs)
-        self.value = dense(width, channels, ("embed", "hidden"))
-        self.gate = dense(width, channels, ("embed", "hidden"))
-        self.conv = ShortConv(channels, config.taps, bias=True, dtype=dtype, rngs=rngs)
+        dense = functools.partial(parts.dense, fan_in_scale=scale)
+        self.value = parts.project(channels, "hidden", fan_in_scale=scale)
+        self.gate = parts.project(channels, "hidden", fan_in_scale=scale)
+        self.conv = parts.conv(channels, config.taps, bias=True)
         self.select = dense(channels, self.rank + 2 * size, ("hidden", None))
         self.step = dense(self.rank, channels, (None, "hidden"))
         zeros = parameter(jnp.zeros(channels), decayed=False)
-        self.step_bias = zeros if config.plain_init else step_bias(rngs, channels)
+        self.step_bias = zeros if config.plain_init else step_bias(parts.rngs, channels)
         rates = jnp.arange(1, size + 1, dtype=jnp.float32)[:, None].repeat(channels, axis=1)
         self.log_rate = parameter(jnp.log(rates), (None, "hidden"), decayed=False)
         self.skip = parameter(jnp.ones(channels), decayed=False)
-        scale = scale and output_std / INIT_STD
-        self.out = dense(channels, width, ("hidden", "embed"), std=output_std, fan_in_scale=scale)
+        scale = scale and parts.output_std / INIT_STD
+        self.out = parts.output(channels, "hidden", fan_in_scale=scale)
 
     def empty_memory(self, batch_size: int, max_length: int | None) -> Memory:
         states = jnp.zeros((batch_size, *self.log_rate.shape), jnp.float32)

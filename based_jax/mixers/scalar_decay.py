@@ -1,28 +1,24 @@
 """Linear attention with one data-dependent decay for each head: the rule of Mamba-2."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 
-from based_jax import checks
-from based_jax.layers import (
-    INIT_STD,
-    Dense,
+from based_jax.common import checks
+from based_jax.mixers.parts.chunks import linear_recurrence
+from based_jax.mixers.parts.settings import Inheriting
+from based_jax.mixers.recurrent import RecurrentMixer
+from based_jax.nn.layers import (
     RMSNorm,
     merge_heads,
     parameter,
     split_heads,
     step_bias,
 )
-from based_jax.mixers.parts.chunks import linear_recurrence
-from based_jax.mixers.parts.recurrent import RecurrentMixer
-from based_jax.mixers.parts.settings import Inheriting
-from based_jax.mixers.parts.short_conv import ShortConv
+from based_jax.nn.parts import Parts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,27 +62,18 @@ class ScalarDecay(RecurrentMixer, kind="scalar_decay", config=ScalarDecayConfig)
     Gated DeltaNet and log-linear attention keep all that, and replace only `rule`.
     """
 
-    def __init__(
-        self,
-        width: int,
-        config: ScalarDecayConfig,
-        *,
-        dtype: DTypeLike = jnp.float32,
-        output_std: float = INIT_STD,
-        rngs: nnx.Rngs,
-    ) -> None:
-        self.config, heads = config, config.heads
+    def make_layers(self, config: ScalarDecayConfig, parts: Parts) -> None:
+        self.config, heads, width = config, config.heads, parts.width
         self.value_dim = checks.head_width(width, heads)
         self.key_dim = config.key_dim or self.value_dim
-        project = functools.partial(Dense, width, axes=("embed", "heads"), dtype=dtype, rngs=rngs)
         sizes = (heads * self.key_dim, heads * self.key_dim, width)
-        self.query, self.key, self.value = map(project, sizes)
-        self.convs = nnx.List([ShortConv(n, config.taps, dtype=dtype, rngs=rngs) for n in sizes])
-        self.step, self.step_bias = project(heads), step_bias(rngs, heads)
-        rate = jax.random.uniform(rngs.params(), (heads,), jnp.float32, 1, 16)
+        self.query, self.key, self.value = map(parts.project, sizes)
+        self.convs = nnx.List([parts.conv(size, config.taps) for size in sizes])
+        self.step, self.step_bias = parts.project(heads), step_bias(parts.rngs, heads)
+        rate = jax.random.uniform(parts.rngs.params(), (heads,), jnp.float32, 1, 16)
         self.log_rate = parameter(jnp.log(rate), decayed=False)
-        self.gate, self.norm = project(width), RMSNorm(self.value_dim, 1e-5)
-        self.out = Dense(width, width, ("heads", "embed"), std=output_std, dtype=dtype, rngs=rngs)
+        self.gate, self.norm = parts.project(width), RMSNorm(self.value_dim, 1e-5)
+        self.out = parts.output(width)
 
     def empty_memory(self, batch_size: int, max_length: int | None) -> Memory:
         shape = (batch_size, self.config.heads, self.key_dim, self.value_dim)

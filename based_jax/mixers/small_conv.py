@@ -4,14 +4,11 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from flax import nnx
-from jax.typing import DTypeLike
 
-from based_jax import checks
-from based_jax.layers import INIT_STD, Dense
+from based_jax.common import checks
 from based_jax.mixers.base import Mixer
-from based_jax.mixers.parts.short_conv import ConvState, ShortConv
+from based_jax.nn.parts import Parts
+from based_jax.nn.short_conv import ConvState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,17 +30,9 @@ class SmallConv(Mixer, kind="small_conv", config=SmallConvConfig):
 
     sequence_parallel = True
 
-    def __init__(
-        self,
-        width: int,
-        config: SmallConvConfig,
-        *,
-        dtype: DTypeLike = jnp.float32,
-        output_std: float = INIT_STD,
-        rngs: nnx.Rngs,
-    ) -> None:
-        self.conv = ShortConv(width, config.taps, bias=True, dtype=dtype, rngs=rngs)
-        self.gate = Dense(width, width, ("embed", "hidden"), bias=True, dtype=dtype, rngs=rngs)
+    def make_layers(self, config: SmallConvConfig, parts: Parts) -> None:
+        self.conv = parts.conv(parts.width, config.taps, bias=True)
+        self.gate = parts.project(parts.width, "hidden", bias=True)
 
     def init_state(self, batch_size: int, max_length: int | None = None) -> ConvState:
         return self.conv.init_state(batch_size)

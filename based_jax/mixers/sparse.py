@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from based_jax import checks
+from based_jax.common import checks
 from based_jax.mixers.attention import Attention, AttentionConfig
-from based_jax.mixers.parts.recurrent import numbered
-from pallas_kernels import segments
+from based_jax.mixers.recurrent import numbered
+from pallas_kernels.core import segments
+from pallas_kernels.core.precision import einsum_for
 from pallas_kernels.errors import UserError
-from pallas_kernels.precision import einsum_for
 from pallas_kernels.window.ring import Ring
 
 QUERIES_AT_ONCE = 32

@@ -1,24 +1,22 @@
 """Taylor linear attention: global recall from a state of fixed size."""
 
 import dataclasses
-import functools
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
-from jax.typing import DTypeLike
 
-from based_jax import checks
-from based_jax.layers import INIT_STD, Dense, merge_heads, split_heads
+from based_jax.common import checks
 from based_jax.mixers.base import Mixer
 from based_jax.mixers.parts.settings import Inheriting
-from based_jax.sharding import per_shard
+from based_jax.nn.axes import per_shard
+from based_jax.nn.layers import merge_heads, split_heads
+from based_jax.nn.parts import Parts
 from pallas_kernels import init_taylor_state, taylor_attention
 from pallas_kernels.errors import UserError
-from pallas_kernels.sequence import preceding_taylor_state
 from pallas_kernels.taylor.api import TaylorState
 from pallas_kernels.taylor.features import monomial_count
+from pallas_kernels.taylor.sequence import preceding_taylor_state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,23 +52,14 @@ class TaylorAttention(Mixer, kind="taylor", config=TaylorConfig):
 
     sequence_parallel = True
 
-    def __init__(
-        self,
-        width: int,
-        config: TaylorConfig,
-        *,
-        dtype: DTypeLike = jnp.float32,
-        output_std: float = INIT_STD,
-        rngs: nnx.Rngs,
-    ) -> None:
+    def make_layers(self, config: TaylorConfig, parts: Parts) -> None:
         self.config = config
-        self.value_dim = checks.head_width(width, config.heads)
-        project = functools.partial(Dense, width, axes=("embed", "heads"), dtype=dtype, rngs=rngs)
-        self.query = project(config.heads * config.feature_dim)
-        self.key = project(config.heads * config.feature_dim)
-        self.value = project(width)
-        self.gate = project(config.heads) if config.decay else None
-        self.out = Dense(width, width, ("heads", "embed"), std=output_std, dtype=dtype, rngs=rngs)
+        self.value_dim = checks.head_width(parts.width, config.heads)
+        self.query = parts.project(config.heads * config.feature_dim)
+        self.key = parts.project(config.heads * config.feature_dim)
+        self.value = parts.project(parts.width)
+        self.gate = parts.project(config.heads) if config.decay else None
+        self.out = parts.output(parts.width)
 
     def init_state(self, batch_size: int, max_length: int | None = None) -> TaylorState:
         heads, feature_dim = self.config.heads, self.config.feature_dim

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 from flax import nnx
 
-from based_jax.layers import INIT_STD, NORMS, SwiGLU, dropout
 from based_jax.mixers.base import is_built_in, mixer_for
 from based_jax.model.config import ModelConfig
-from pallas_kernels.segments import Arranged
+from based_jax.nn.layers import INIT_STD, NORMS, SwiGLU, dropout
+from pallas_kernels.core.segments import Arranged
 
 
 class Block(nnx.Module):

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from based_jax import checks
+from based_jax.common import checks
 from based_jax.mixers.base import mixer_for, mixer_of_kind
 from pallas_kernels.errors import UserError
 

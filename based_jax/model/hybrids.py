@@ -8,13 +8,13 @@ from typing import Any
 import jax
 from flax import nnx
 
-from based_jax import terminal
 from based_jax.mixers import Attention, AttentionConfig, TaylorAttention
 from based_jax.mixers.base import mixer_for
 from based_jax.mixers.parts.settings import was_named
 from based_jax.model.block import Block
 from based_jax.model.language_model import LanguageModel
 from based_jax.model.weights import Blueprint, weights_of
+from based_jax.system import terminal
 from pallas_kernels.errors import UserError
 
 

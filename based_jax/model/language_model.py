@@ -7,14 +7,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from based_jax.compiling import shared
-from based_jax.layers import NORMS, Dense, dropout, normal, parameter, precision_for
+from based_jax.common.token_ids import unknown_token
 from based_jax.model.block import Block
 from based_jax.model.config import ModelConfig
 from based_jax.model.positions import LearnedPositions
-from based_jax.sharding import constrain, shard_count
+from based_jax.nn.axes import constrain, shard_count
+from based_jax.nn.layers import NORMS, Dense, dropout, normal, parameter, precision_for
+from based_jax.system.compiling import shared
+from pallas_kernels.core.segments import check_segment_ids, move_padding, permute
 from pallas_kernels.errors import UserError
-from pallas_kernels.segments import check_segment_ids, move_padding, permute
 
 Remat = Literal["none", "matmuls", "full"]
 
@@ -153,10 +154,3 @@ def matrices_of(model: LanguageModel) -> list[tuple[nnx.Param, Any]]:
     """Each weight that enters a matrix product, and the type in which it does."""
     dense = [(m.kernel, m.dtype) for _, m in nnx.iter_graph(model) if isinstance(m, Dense)]
     return dense + [(t, model.config.dtype) for t in (model.embedding, model.head) if t is not None]
-
-
-def unknown_token(token: int, vocab_size: int) -> UserError:
-    return UserError(
-        f"token id {token} is outside the model's vocabulary of {vocab_size}; "
-        "use the model's own tokenizer, or raise model.vocab_size"
-    )

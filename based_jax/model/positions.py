@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from based_jax.layers import normal, parameter
-from pallas_kernels import segments
+from based_jax.nn.layers import normal, parameter
+from pallas_kernels.core import segments
 from pallas_kernels.errors import UserError
 
 Counters = tuple[jax.Array, jax.Array | None]

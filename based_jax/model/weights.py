@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import LanguageModel
-from based_jax.sharding import partition
+from based_jax.nn.axes import partition
 from pallas_kernels.errors import UserError
 
 Weights = dict[str, jax.Array]

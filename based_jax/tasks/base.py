@@ -6,11 +6,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from based_jax import checks
+from based_jax.common import checks
+from based_jax.common.token_ids import IGNORED
 from pallas_kernels.errors import UserError
-
-IGNORED = -100
-"""The label of a position that is not scored."""
 
 MAX_LENGTH, MAX_VOCABULARY = 1 << 24, 1 << 24
 Seed = int | Sequence[int]

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from based_jax.tasks.base import IGNORED, Examples, Seed, Task
+from based_jax.common.token_ids import IGNORED
+from based_jax.tasks.base import Examples, Seed, Task
 from pallas_kernels.errors import UserError
 
 MAX_STEPS = 64

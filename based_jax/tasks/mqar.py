@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from based_jax.tasks.base import IGNORED, Examples, Seed, Task, distinct
+from based_jax.common.token_ids import IGNORED
+from based_jax.tasks.base import Examples, Seed, Task, distinct
 from pallas_kernels.errors import UserError
 
 

@@ -5,7 +5,8 @@ import dataclasses
 
 import numpy as np
 
-from based_jax.tasks.base import IGNORED, Examples, Seed, Task, distinct
+from based_jax.common.token_ids import IGNORED
+from based_jax.tasks.base import Examples, Seed, Task, distinct
 
 
 @dataclasses.dataclass(frozen=True)

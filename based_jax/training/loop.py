@@ -4,14 +4,15 @@ import contextlib
 import os
 from typing import Any, NamedTuple
 
-from based_jax import hosts, preemption
+from based_jax.checkpoints.run_folder import RunFolder
+from based_jax.checkpoints.saver import Saver
 from based_jax.config.schema import Config
-from based_jax.data.training_data import TrainingData, open_data
-from based_jax.locking import sole_writer
-from based_jax.mesh import make_mesh
+from based_jax.data.protocol import TrainingData
+from based_jax.data.training_data import open_data
 from based_jax.model.language_model import LanguageModel
-from based_jax.run.folder import RunFolder
-from based_jax.run.saver import Saver
+from based_jax.system import hosts, preemption
+from based_jax.system.locking import sole_writer
+from based_jax.system.mesh import make_mesh
 from based_jax.training import resume, run_tokenizer
 from based_jax.training.metrics import MetricsLog, Profile
 from based_jax.training.progress import Progress

@@ -14,11 +14,11 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.summary import scalar
 
-from based_jax import hosts, plotting, storage
-from based_jax.chips import data_sheet
-from based_jax.data.training_data import TrainingData
+from based_jax.data.protocol import TrainingData
 from based_jax.model.flops import training_flops
 from based_jax.model.weights import Blueprint
+from based_jax.system import hosts, plotting, storage
+from based_jax.system.chips import data_sheet
 from based_jax.training.step import Trainer
 from pallas_kernels.errors import UserError
 

@@ -7,14 +7,14 @@ from typing import Any
 import jax
 from tqdm import tqdm
 
-from based_jax import hosts, preemption, storage, terminal
+from based_jax.checkpoints.restoring import Diverged
+from based_jax.checkpoints.saver import Saver
 from based_jax.config.schema import TrainConfig
 from based_jax.data.batches import Batch, read_ahead
-from based_jax.data.training_data import TrainingData
+from based_jax.data.protocol import TrainingData
 from based_jax.evaluation.held_out import held_out_scores
-from based_jax.mesh import BatchLayout
-from based_jax.run.checkpoints import Diverged
-from based_jax.run.saver import Saver
+from based_jax.system import hosts, preemption, storage, terminal
+from based_jax.system.mesh import BatchLayout
 from based_jax.training import resume
 from based_jax.training.metrics import MetricsLog, Profile, Row, Speedometer
 from based_jax.training.step import Trainer

@@ -10,18 +10,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from based_jax.chips import Sheet, data_sheet
 from based_jax.config.schema import Config
 from based_jax.data.batches import Batch
-from based_jax.mesh import BatchLayout, make_mesh
 from based_jax.model.flops import kernel_flops, training_flops
-from based_jax.sharding import UnusedAxisWarning
+from based_jax.nn.axes import UnusedAxisWarning
+from based_jax.system.chips import Sheet, data_sheet
+from based_jax.system.mesh import BatchLayout, make_mesh
 from based_jax.training.estimate.summary import estimate_step
 from based_jax.training.estimate.timeline import Machine
 from based_jax.training.estimate.work import COLLECTIVES
 from based_jax.training.step import Trainer
-from pallas_kernels.dispatch import record_choices
-from pallas_kernels.targets import absent_devices, torus_of
+from pallas_kernels.core.dispatch import record_choices
+from pallas_kernels.tools.targets import absent_devices, torus_of
 
 _COLLECTIVE = re.compile(rf" ({'|'.join(COLLECTIVES)})(?:-start)?\(")
 _TPU_TILE_ROWS = 8

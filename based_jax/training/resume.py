@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from based_jax import hosts, memory, storage
-from based_jax.loading import load
+from based_jax.checkpoints import restoring
+from based_jax.checkpoints.loading import load
+from based_jax.checkpoints.run_folder import RunFolder
 from based_jax.model.weights import weights_of
-from based_jax.run import checkpoints
-from based_jax.run.folder import RunFolder
+from based_jax.system import hosts, memory, storage
 from based_jax.training.schedule import Schedule
 from based_jax.training.step import Trainer, TrainState
 from pallas_kernels.errors import UserError
@@ -29,14 +28,10 @@ class Position(NamedTuple):
 
 def stored_form(
     state: TrainState, schedule: Schedule, row: dict[str, Any]
-) -> tuple[checkpoints.Arrays, dict[str, Any]]:
+) -> tuple[restoring.Arrays, dict[str, Any]]:
     """A checkpoint's items and notes. Plain dicts, to keep libraries' classes out of the format."""
-    arrays: Any = {
-        "weights": state.weights,
-        "mean": state.adam.mu,
-        "variance": state.adam.nu,
-        "counters": {"adam": state.adam.count, "failures": state.failures},
-    }
+    counters = {"adam": state.updates, "failures": state.failures}
+    arrays = {"weights": state.weights, **state.optimizer, "counters": counters}
     return arrays, {"schedule": schedule._asdict(), "row": storage.finite(row)}
 
 
@@ -45,7 +40,7 @@ def starting_point(trainer: Trainer, run: RunFolder) -> Position:
     schedule = Schedule.of(trainer.config.optimizer, settings.steps)
     abstract, _ = stored_form(trainer.abstract_state(), schedule, {})
     _check_memory(abstract)
-    restored = checkpoints.restore_newest(run.checkpoints, abstract)
+    restored = restoring.restore_newest(run.checkpoints, abstract)
     if restored is None:
         weights = None
         if settings.init_from is not None:
@@ -60,15 +55,15 @@ def starting_point(trainer: Trainer, run: RunFolder) -> Position:
         raise UserError(f"{run.path} is already at step {step}; raise train.steps to go on")
     stored = Schedule(**notes["schedule"])
     _check_same_rates(stored, schedule, run)
-    hosts.on_first(lambda: checkpoints.set_aside(run.checkpoints, after=step))
+    hosts.on_first(lambda: restoring.set_aside(run.checkpoints, after=step))
     if hosts.is_first():
         print(f"Resuming from step {step}.", file=sys.stderr)
-    adam = optax.ScaleByAdamState(arrays["counters"]["adam"], arrays["mean"], arrays["variance"])
-    state = TrainState(arrays["weights"], adam, arrays["counters"]["failures"], trainer.seed)
+    weights, counters = arrays.pop("weights"), arrays.pop("counters")
+    state = TrainState(weights, arrays, counters["adam"], counters["failures"], trainer.seed)
     return Position(step, state, stored.ending_at(settings.steps, step), notes.get("row", {}))
 
 
-def _check_memory(arrays: checkpoints.Arrays) -> None:
+def _check_memory(arrays: restoring.Arrays) -> None:
     shards = (math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(arrays))
     mend = "use a smaller model, or more devices with mesh.fsdp"
     memory.check_fits(4 * sum(shards), "the weights and Adam's moments", mend)

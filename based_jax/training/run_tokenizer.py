@@ -2,16 +2,13 @@
 
 import dataclasses
 
-from etils import epath
-
-from based_jax import storage
+from based_jax.checkpoints.files import CheckpointFiles
+from based_jax.checkpoints.loading import load_tokenizer
+from based_jax.checkpoints.restoring import saved_steps
+from based_jax.checkpoints.run_folder import RunFolder
 from based_jax.config.schema import Config
 from based_jax.data import tokenizers
-from based_jax.data.training_data import TextData, TrainingData
-from based_jax.loading import load_tokenizer
-from based_jax.pretrained.files import CheckpointFiles
-from based_jax.run.checkpoints import saved_steps
-from based_jax.run.folder import RunFolder
+from based_jax.data.protocol import TrainingData
 
 
 def as_begun(config: Config, run: RunFolder) -> Config:
@@ -27,23 +24,9 @@ def as_begun(config: Config, run: RunFolder) -> Config:
     return dataclasses.replace(config, data=data)
 
 
-def as_sweep_began(config: Config, workdir: epath.Path) -> Config:
-    """`as_begun` for a sweep's point. Its path stays unless the end token would change."""
-    if config.task is not None:
-        return config
-    tokenizer = tokenizers.open_tokenizer(config.data.tokenizer)
-    if (now := tokenizers.fingerprint(tokenizer)) == tokenizers.definition_fingerprint(tokenizer):
-        return config
-    for run in map(RunFolder, storage.children(workdir / "runs")):
-        if (begun := as_begun(config, run)) is not config:
-            same = tokenizers.fingerprint(tokenizers.open_tokenizer(run.path)) == now
-            return config if same else begun
-    return config
-
-
 def to_keep(config: Config, data: TrainingData, run: RunFolder) -> tokenizers.Tokenizer:
     """Its prompts open as the training text does, and it stops where its first weights did too."""
-    if not isinstance(data, TextData):
+    if not data.edge_ids:
         return data.tokenizer
     first, last = data.edge_ids
     special = data.tokenizer.special.as_trained(with_start=first == data.tokenizer.bos_id)

@@ -10,21 +10,24 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from based_jax.compiling import shared
+from based_jax.common.token_ids import IGNORED
 from based_jax.config.schema import Config
 from based_jax.data.batches import Batch
-from based_jax.mesh import batch_shards, make_mesh
 from based_jax.mixers.base import mixer_for
-from based_jax.model.loss import IGNORED, at_positions, summed_loss
+from based_jax.model.loss import at_positions, summed_loss
 from based_jax.model.weights import Blueprint, Weights
+from based_jax.system.compiling import shared
+from based_jax.system.mesh import batch_shards, make_mesh
+from based_jax.training.optimizers import AdamW, Moment, Optimizer
 from pallas_kernels.errors import UserError
 
 
 class TrainState(NamedTuple):
-    """The weights, Adam's moments, the non-finite steps since a good one, and dropout's seed."""
+    """`updates` counts the finite steps, and `failures` the others since the last finite one."""
 
     weights: Weights
-    adam: optax.ScaleByAdamState
+    optimizer: Any
+    updates: Any
     failures: Any
     seed: Any
 
@@ -32,41 +35,31 @@ class TrainState(NamedTuple):
 class Trainer:
     """The pure functions of training, for one config on one mesh."""
 
-    def __init__(self, config: Config, mesh: Mesh) -> None:
+    def __init__(self, config: Config, mesh: Mesh, optimizer: Optimizer | None = None) -> None:
         _check_fits(config, mesh)
         self.config, self.mesh = config, mesh
         self.blueprint = Blueprint(config.model)
-        optimizer = config.optimizer
-        self._adam = optax.scale_by_adam(optimizer.beta1, optimizer.beta2, optimizer.epsilon)
+        decayed = {name: self._decayed(name) for name in self.blueprint.shapes}
+        self.optimizer = optimizer or AdamW(config.optimizer, decayed, config.model.repeats)
         weights: Any = self.blueprint.shardings(mesh)
         whole: Any = NamedSharding(mesh, PartitionSpec())
-        moments = optax.ScaleByAdamState(whole, weights, weights)
-        self.shardings = TrainState(weights, moments, whole, whole)
+        moments = {"mean": weights, "variance": weights}
+        self.shardings = TrainState(weights, moments, whole, whole, whole)
         self.step = jax.jit(self.update, out_shardings=(self.shardings, whole), donate_argnums=0)
         self._draw = jax.jit(self.blueprint.initial_weights, out_shardings=weights)
         self._begin = jax.jit(self._start, out_shardings=self.shardings, donate_argnums=0)
 
     def update(self, state: TrainState, batch: Batch, rate: Any) -> tuple[TrainState, dict]:
         """What `step` compiles. A step that is not finite changes only `failures`."""
-        config, adam = self.config.optimizer, state.adam
-        loss, gradient = self.loss_and_gradient(state.weights, batch, adam.count, state.seed)
-        # Each weight's work is a call, so that layers of one shape share its compilation.
-        calls = self.config.model.repeats
-        squared_norm, update = shared(_squared_norm, calls), shared(self._updated, calls)
+        loss, gradient = self.loss_and_gradient(state.weights, batch, state.updates, state.seed)
+        squared_norm = shared(_squared_norm, self.config.model.repeats)
         norm = jnp.sqrt(jnp.stack([squared_norm(g) for g in gradient.values()]).sum())
-        scale = 1.0 if config.clip_norm is None else jnp.minimum(1, config.clip_norm / norm)
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        weights, mean, variance = {}, {}, {}
-        for name, weight in state.weights.items():
-            decay = config.weight_decay * self._decayed(name)
-            moments = optax.ScaleByAdamState(adam.count, adam.mu[name], adam.nu[name])
-            weights[name], mean[name], variance[name] = update(
-                weight, gradient[name], moments, scale, rate, decay, finite
-            )
-        adam = optax.ScaleByAdamState(adam.count + finite, mean, variance)
+        now = Moment(state.updates, rate, norm, finite)
+        weights, moments = self.optimizer.apply(state.weights, gradient, state.optimizer, now)
         failures = jnp.where(finite, 0, state.failures + 1)
         results = {"loss": loss, "gradient_norm": norm, "failures": failures}
-        return TrainState(weights, adam, failures, state.seed), results
+        return TrainState(weights, moments, state.updates + finite, failures, state.seed), results
 
     def loss_and_gradient(
         self, weights: Weights, batch: Batch, step: Any = 0, seed: Any = 0
@@ -124,16 +117,7 @@ class Trainer:
         )
 
     def _start(self, weights: Weights, seed: Any) -> TrainState:
-        return TrainState(weights, self._adam.init(weights), jnp.int32(0), seed)  # type: ignore
-
-    def _updated(
-        self, weight: jax.Array, gradient: jax.Array, moments: Any, *factors: Any
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """AdamW for one weight: its new value, mean and variance."""
-        scale, rate, decay, finite = factors
-        direction, new = self._adam.update(scale * gradient, moments)
-        stepped = weight - rate * (direction + decay * weight), new.mu, new.nu
-        return optax.tree.where(finite, stepped, (weight, moments.mu, moments.nu))
+        return TrainState(weights, self.optimizer.init(weights), jnp.int32(0), jnp.int32(0), seed)
 
     def _decayed(self, name: str) -> bool:
         marks = self.blueprint.variables[name].get_metadata()

@@ -1,22 +1,19 @@
 """Checks all that a run or a token store holds, and changes none of it."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 from etils import epath
 
-from based_jax import storage
-from based_jax.config.schema import Config, MeshConfig
+from based_jax.checkpoints import restoring, run_folder
+from based_jax.checkpoints.damage import Damaged
+from based_jax.config.schema import Config
 from based_jax.data import store, tokenizers
 from based_jax.data.store_check import Finding, check_store
-from based_jax.mesh import make_mesh
-from based_jax.run import checkpoints, folder
-from based_jax.run.damage import Damaged
-from based_jax.training import metrics, resume
-from based_jax.training.schedule import Schedule
-from based_jax.training.step import Trainer
+from based_jax.model.weights import Blueprint
+from based_jax.system import storage
+from based_jax.training import metrics
 from pallas_kernels.errors import UserError
 
 
@@ -26,9 +23,10 @@ def verify(path: epath.Path) -> tuple[str, list[Finding]]:
     if names & {store.MANIFEST, store.PROGRESS, "00000.tokens"}:
         return "token store", _check_store(path, names)
     if {"checkpoints", "config.yaml"} <= names or (
-        folder.MANIFEST in names and storage.is_manifest(path / folder.MANIFEST, folder.FORMAT)
+        run_folder.MANIFEST in names
+        and storage.is_manifest(path / run_folder.MANIFEST, run_folder.FORMAT)
     ):
-        return "run", list(_check_run(folder.RunFolder(path), names))
+        return "run", list(_check_run(run_folder.RunFolder(path), names))
     raise UserError(f"{path} is not the folder of a token store or of a run; check the path")
 
 
@@ -47,14 +45,14 @@ def _check_store(path: epath.Path, names: set[str]) -> list[Finding]:
     return findings
 
 
-def _check_run(run: folder.RunFolder, names: set[str]) -> Iterator[Finding]:
-    path = run.path / folder.MANIFEST
-    if folder.MANIFEST not in names or not storage.is_manifest(path, folder.FORMAT):
+def _check_run(run: run_folder.RunFolder, names: set[str]) -> Iterator[Finding]:
+    path = run.path / run_folder.MANIFEST
+    if run_folder.MANIFEST not in names or not storage.is_manifest(path, run_folder.FORMAT):
         yield Finding(
             path.name, "damaged", "it is missing or not whole, so nothing else is checked"
         )
         return
-    manifest = storage.read_manifest(path, folder.FORMAT, folder.FORMAT_VERSION)
+    manifest = storage.read_manifest(path, run_folder.FORMAT, run_folder.FORMAT_VERSION)
     yield Finding(path.name, "unchecked", "it has no checksum of its own, but it reads")
     yield _check_tokenizer(run, manifest)
     try:
@@ -78,29 +76,31 @@ def _check_run(run: folder.RunFolder, names: set[str]) -> Iterator[Finding]:
     yield from _check_checkpoints(run, config)
 
 
-def _check_tokenizer(run: folder.RunFolder, manifest: dict[str, Any]) -> Finding:
+def _check_tokenizer(run: run_folder.RunFolder, manifest: dict[str, Any]) -> Finding:
     name, fingerprints = tokenizers.FILE_NAME, manifest.get("fingerprints")
     try:
         found = tokenizers.fingerprint(tokenizers.open_tokenizer(run.path / name))
     except UserError as error:
         return Finding(name, "damaged", str(error))
     if not isinstance(fingerprints, dict) or fingerprints.get("tokenizer", found) != found:
-        return Finding(name, "damaged", f"it does not match the fingerprint in {folder.MANIFEST}")
+        return Finding(
+            name, "damaged", f"it does not match the fingerprint in {run_folder.MANIFEST}"
+        )
     return Finding(name, "sound")
 
 
-def _check_checkpoints(run: folder.RunFolder, config: Config) -> list[Finding]:
+def _check_checkpoints(run: run_folder.RunFolder, config: Config) -> list[Finding]:
     """An item at a time, so that the device needs room for only a third of a checkpoint."""
-    steps, items = checkpoints.saved_steps(run.checkpoints), _items(config)
+    steps, items = restoring.saved_steps(run.checkpoints), _items(config)
     findings, unread = [], []
     for step in steps:
         part = f"checkpoints/{step}"
         try:
             for name, item in items.items():
-                checkpoints.restore(run.checkpoints, step, {name: item})
+                restoring.restore(run.checkpoints, step, {name: item})
             findings.append(Finding(part, "sound"))
         except (Damaged, UserError) as error:
-            if step not in checkpoints.saved_steps(run.checkpoints):
+            if step not in restoring.saved_steps(run.checkpoints):
                 findings.append(Finding(part, "unchecked", "the live run has since dropped it"))
             elif isinstance(error, Damaged):
                 findings.append(Finding(part, "damaged", f"{name}: {error}"))
@@ -114,8 +114,10 @@ def _check_checkpoints(run: folder.RunFolder, config: Config) -> list[Finding]:
     return findings
 
 
-def _items(config: Config) -> checkpoints.Arrays:
+def _items(config: Config) -> restoring.Arrays:
     """A checkpoint's layout on one device here, whatever mesh and kernels wrote it."""
-    config = dataclasses.replace(config, model=config.model.with_kernels("auto"), mesh=MeshConfig())
-    state = Trainer(config, make_mesh(config.mesh, jax.local_devices()[:1])).abstract_state()
-    return resume.stored_form(state, Schedule.of(config.optimizer, config.train.steps), {})[0]
+    here = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices()[:1], ("device",)), jax.P())
+    shapes = Blueprint(config.model.with_kernels("auto")).shapes
+    weights = {n: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for n, x in shapes.items()}
+    counters = dict.fromkeys(("adam", "failures"), jax.ShapeDtypeStruct((), "int32", sharding=here))
+    return {"weights": weights, "mean": weights, "variance": weights, "counters": counters}

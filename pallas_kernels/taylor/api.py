@@ -1,17 +1,20 @@
 """The entry point of Taylor linear attention."""
 
 import functools
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from pallas_kernels import segments
-from pallas_kernels.dispatch import Choice, Operation
+from pallas_kernels.core import segments
+from pallas_kernels.core.dispatch import Choice, Operation
+from pallas_kernels.core.gradients import with_gradient_of
+from pallas_kernels.core.precision import check_dtypes
 from pallas_kernels.errors import UserError
-from pallas_kernels.precision import check_dtypes
+from pallas_kernels.taylor import xla
 from pallas_kernels.taylor.features import Moments, feature_count, zero_moments
 
 TAYLOR = Operation(
@@ -68,7 +71,7 @@ def taylor_attention(
     _check(q, k, v, state, segment_ids)
     options = {"interpret": interpret, "precise": precise}
     choice = choose_taylor(q, v, implementation=implementation, **options)
-    attend = functools.partial(TAYLOR.run_with(choice).attend, **options)
+    attend = functools.partial(run, TAYLOR.run_with(choice), **options)
     moments, segment = state or (None, None)
     log_decay = _checked_decay(numerator_log_decay, heads=q.shape[2])
     if segment_ids is None:
@@ -79,6 +82,20 @@ def taylor_attention(
         out, moments = attend(q, k, v, moments, rows.documents, log_decay)
         out, segment = rows.restore(out), rows.last_segment
     return out, state and state._replace(moments=moments, segment=segment)  # type: ignore[arg-type]
+
+
+def run(backend: ModuleType, *inputs: Any, interpret: bool = False, precise: bool = False) -> tuple:
+    """`reference.attend` on a back end. One token after a state goes to its `decode`."""
+    q, k, v, moments, documents, log_decay = inputs
+    fits = hasattr(backend, "decode") and v.shape[-1] <= getattr(
+        backend, "MAX_DECODE_WIDTH", np.inf
+    )
+    if moments is None or q.shape[1] > 1 or not fits:
+        return backend.attend(*inputs, interpret=interpret, precise=precise)
+    step: Any = functools.partial(backend.decode, interpret=interpret)
+    documents = jnp.zeros((len(q), 1), jnp.int32) if documents is None else documents
+    step = step if backend is xla else with_gradient_of(xla.decode, step)
+    return step(q, k, v, moments, documents, log_decay)
 
 
 def choose_taylor(

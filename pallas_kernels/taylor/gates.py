@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.segments import PADDING
+from pallas_kernels.core.segments import PADDING
 
 
 class Gates(NamedTuple):

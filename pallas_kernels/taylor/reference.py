@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.segments import PADDING
+from pallas_kernels.core.segments import PADDING
 from pallas_kernels.taylor.features import Moments, coefficients, monomials
 
 _einsum = functools.partial(jnp.einsum, precision="highest")

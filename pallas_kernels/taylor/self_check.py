@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import comparison
+from pallas_kernels.core import comparison
 from pallas_kernels.taylor.api import TaylorState, init_taylor_state, taylor_attention
 from pallas_kernels.taylor.features import Moments
 

@@ -9,6 +9,7 @@ Chunks are [batch, heads, dim, time]. With time last, a feature is the product o
 rows, which vectorises.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -16,9 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.layout import materialised
-from pallas_kernels.precision import attend_in_float32, einsum_for
-from pallas_kernels.segments import PADDING
+from pallas_kernels.core.layout import materialised, pad_time
+from pallas_kernels.core.precision import attend_in_float32, einsum_for
+from pallas_kernels.core.segments import PADDING
 from pallas_kernels.taylor.features import Moments, coefficients, factors, feature_count, monomials
 
 CHUNK = 64
@@ -52,8 +53,6 @@ def attend(
     unmarked = documents is None
     if documents is None:
         documents = jnp.zeros((1, length), jnp.int32)
-    if moments is not None and length == 1:
-        return decode(q, k, v, moments, documents, log_decay)
 
     if moments is not None:
         memory = jnp.concatenate([moments.numerator.mT, moments.denominator[:, :, None]], axis=2)
@@ -63,12 +62,8 @@ def attend(
         memory, chunk = None, length
     count = -(-length // chunk)
     chunk = -(-length // count)
-
-    def pad(x: jax.Array, fill: int = 0) -> jax.Array:
-        widths = [(0, 0), (0, count * chunk - length)] + [(0, 0)] * (x.ndim - 2)
-        return jnp.pad(x, widths, constant_values=fill)
-
-    documents = pad(documents, PADDING).reshape(-1, count, chunk).swapaxes(0, 1)
+    pad = functools.partial(pad_time, after=count * chunk - length)
+    documents = pad(documents, fill=PADDING).reshape(-1, count, chunk).swapaxes(0, 1)
     leaving = lax.cummax(jnp.maximum(documents.max(axis=-1), 0))
     entering = jnp.concatenate([jnp.zeros_like(leaving[:1]), leaving[:-1]])
     # Padding of our own, at the very end, can reach only a state that is returned.
@@ -251,6 +246,7 @@ def decode(
     moments: Moments,
     documents: jax.Array,
     log_decay: jax.Array | None,
+    interpret: bool = False,
 ) -> tuple[jax.Array, Moments]:
     """One token: the plain recurrence, which leaves the state in its own layout."""
     dtype = v.dtype

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from pallas_kernels import segments
-from pallas_kernels.dispatch import Choice, Operation, target_chip
+from pallas_kernels.core import segments
+from pallas_kernels.core.dispatch import Choice, Operation, target_chip
+from pallas_kernels.core.precision import check_dtypes
 from pallas_kernels.errors import UserError
-from pallas_kernels.precision import check_dtypes
 from pallas_kernels.window.ring import Ring
 
 WINDOW = Operation(

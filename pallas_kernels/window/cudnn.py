@@ -8,7 +8,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.dispatch import target_chip
+from pallas_kernels.core.dispatch import target_chip
 from pallas_kernels.errors import UserError
 
 ALIGNMENT, MAX_DIM = 8, 128

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.segments import PADDING
+from pallas_kernels.core.segments import PADDING
 
 EMPTY = PADDING - 1
 """The document number of a slot that holds no key. No query has it."""

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import comparison
+from pallas_kernels.core import comparison
 from pallas_kernels.window.api import WindowState, window_attention
 from pallas_kernels.window.ring import Ring
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.layout import materialised
-from pallas_kernels.precision import einsum_for
+from pallas_kernels.core.layout import materialised, pad_time
+from pallas_kernels.core.precision import einsum_for
 from pallas_kernels.window import xla_tiled
 from pallas_kernels.window.ring import EMPTY, Ring
 from pallas_kernels.window.xla_tiled import MASKED
@@ -46,13 +46,9 @@ def attend(
     if window > LONGEST_SHORT_WINDOW:
         return xla_tiled.attend(q, k, v, documents, window, block)
     band = _Band.plan(length, keys, window, block)
-    after = -length % band.block
-
-    def pad(x: jax.Array, fill: int = 0) -> jax.Array:
-        return jnp.pad(x, [(0, 0), (0, after)] + [(0, 0)] * (x.ndim - 2), constant_values=fill)
-
+    pad = functools.partial(pad_time, after=-length % band.block)
     q = pad(q).reshape(batch, -1, band.block, kv_heads, heads // kv_heads, q.shape[-1])
-    out = _banded(band, q.swapaxes(0, 1), pad(k), pad(v), pad(documents, EMPTY))
+    out = _banded(band, q.swapaxes(0, 1), pad(k), pad(v), pad(documents, fill=EMPTY))
     return out.swapaxes(0, 1).reshape(batch, -1, heads, v.shape[-1])[:, :length]
 
 

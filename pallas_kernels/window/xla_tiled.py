@@ -17,8 +17,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.layout import materialised
-from pallas_kernels.precision import einsum_for
+from pallas_kernels.core.layout import materialised, pad_time
+from pallas_kernels.core.precision import einsum_for
 from pallas_kernels.window.ring import EMPTY
 
 BLOCK = 256
@@ -41,8 +41,8 @@ def attend(
     span = block or (BLOCK if k.shape[1] > 4 * BLOCK else BLOCK // 2)
     block = min(span, length)
     before, after = -history % span, -length % span
-    k, v = (_padded(x, before, after) for x in (k, v))
-    documents = _padded(documents, before, after, EMPTY)
+    k, v = (pad_time(x, after, before=before) for x in (k, v))
+    documents = pad_time(documents, after, EMPTY, before)
     last = before + history + jnp.arange(length + -length % block)
     first = jnp.maximum(_document_starts(documents)[:, last], last - window + 1)
     sight = _Sight(first.reshape(len(first), -1, block).swapaxes(0, 1), last.reshape(-1, block))
@@ -50,14 +50,10 @@ def attend(
     def tiles(x: jax.Array) -> jax.Array:
         return x.reshape(batch, -1, span, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
 
-    q = _padded(q, 0, -length % block).reshape(batch, -1, block, heads, dim)
+    q = pad_time(q, -length % block).reshape(batch, -1, block, heads, dim)
     blocks = q.transpose(1, 0, 3, 2, 4).reshape(q.shape[1], batch, kv_heads, -1, dim)
     out = _tiled(blocks, tiles(k), tiles(v), sight).reshape(-1, batch, heads, block, v.shape[3])
     return out.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, v.shape[3])[:, :length]
-
-
-def _padded(x: jax.Array, before: int, after: int, fill: int = 0) -> jax.Array:
-    return jnp.pad(x, [(0, 0), (before, after)] + [(0, 0)] * (x.ndim - 2), constant_values=fill)
 
 
 def _document_starts(documents: jax.Array) -> jax.Array:

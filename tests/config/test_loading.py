@@ -51,7 +51,7 @@ def test_a_mistake_is_named(override, message):
 @pytest.mark.parametrize(
     "text, message",
     [
-        ("model: {}\nmodel: {}", "line 2: model is set twice"),
+        ("model: {}\nmodel: {}", "line 2: found duplicate key .model"),
         ("model: [", "line 1"),
         ("", "must hold sections"),
         ("model: !!python/object:os.system {}", "could not determine a constructor"),

@@ -14,12 +14,12 @@ import pyarrow
 import pytest
 from pyarrow import feather
 
-from based_jax import terminal
+from based_jax.checkpoints import run_folder
 from based_jax.config.schema import DataConfig
 from based_jax.data.labelled import read_examples
 from based_jax.data.sources import open_source
 from based_jax.data.tokenizers import ByteTokenizer
-from based_jax.run import folder
+from based_jax.system import terminal
 from pallas_kernels.errors import UserError
 from tests.cli.commands import based, mistake
 from tests.data.test_prepare import LINES, TEXTS, WANT, parquet_bytes
@@ -95,9 +95,9 @@ def test_our_results_are_not_data(result, place, tmp_path, capsys):
 
 
 def test_all_that_a_run_writes_is_left_out_but_only_beside_its_manifest(tmp_path):
-    write(tmp_path, {f"d/{name}": '{"text": "x"}' for name in (*folder.CONTENTS, "run.json")})
+    write(tmp_path, {f"d/{name}": '{"text": "x"}' for name in (*run_folder.CONTENTS, "run.json")})
     write(tmp_path, {"d/z.txt": "z"})
-    assert text("d", format="text").count("|") == len(folder.CONTENTS) + 2
+    assert text("d", format="text").count("|") == len(run_folder.CONTENTS) + 2
     shutil.copy(STORED / "v1/run/run.json", "d")
     assert text("d") == "z|"
 

@@ -6,14 +6,14 @@ import shutil
 import numpy as np
 import pytest
 
-from based_jax import load, load_config, runtime
-from based_jax.config.schema import MeshConfig
+from based_jax import load, load_config
 from based_jax.data.held_out_sets import names_of
 from based_jax.data.sources import open_source
 from based_jax.data.tokenizers import ByteTokenizer
 from based_jax.data.training_data import TextData
 from based_jax.evaluation.held_out import held_out_scores
-from based_jax.mesh import make_mesh
+from based_jax.system import runtime
+from based_jax.system.mesh import MeshConfig, make_mesh
 from tests.cli.commands import SMALL, mistake, write_text
 from tests.data.test_verify import STORED, flipped
 
@@ -62,7 +62,7 @@ def test_open_data_outlives_the_token_cache(tmp_path):
     (tmp_path / "b.txt").write_text("held out")
     data = TextData(config_with("data.eval=[b.txt]", "data.isolate_documents=true"))
     shutil.rmtree(runtime.cache_folder())
-    assert bytes(data.held_out["validation"][0].labels[:8].tolist()) == b"held out"
+    assert bytes(data.held_out["validation"].joined[0].labels[:8].tolist()) == b"held out"
     assert data.batch(5, range(2)).segment_ids.all()
 
 

@@ -8,11 +8,12 @@ import fsspec
 import numpy as np
 import pytest
 
-from based_jax import load_config, locking, storage
+from based_jax import load_config
 from based_jax.data.sources import open_source
 from based_jax.data.tokenizers import ByteTokenizer
 from based_jax.data.training_data import TextData
-from based_jax.training.sweeps.rows import RowFolder
+from based_jax.sweeps.rows import RowFolder
+from based_jax.system import locking, storage
 from tests.cli.commands import based, mistake
 from tests.data.test_finding import text
 from tests.data.test_prepare import parquet_bytes
@@ -79,8 +80,8 @@ def test_a_batch_is_one_request_a_row_all_in_flight_and_held_out_text_is_kept(pu
     bucket.failure = lambda *_: everyone.wait() and None
     bucket.requests.clear()
     np.testing.assert_equal(data.batch(0, range(16)), local.batch(0, range(16)))
-    for index in range(len(local.held_out["validation"])):
-        np.testing.assert_equal(*(d.held_out["validation"][index] for d in (data, local)))
+    for index in range(len(local.held_out["validation"].joined)):
+        np.testing.assert_equal(*(d.held_out["validation"].joined[index] for d in (data, local)))
     assert len(bucket.requests) == 16 and not everyone.broken
 
 
@@ -107,6 +108,6 @@ def test_lasting_failures_are_one_true_line(put, bucket, tmp_path):
 
 
 def test_the_benchmark(tmp_path):
-    rows = smoke("bucket_rate", tmp_path)["rows"]
+    rows = smoke("bucket_rate", tmp_path, package="benchmarks")["rows"]
     assert [row["same_as_on_disk"] for row in rows] == [True, True]
     assert all(row["requests_per_row"] < 2 for row in rows)

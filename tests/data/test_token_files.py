@@ -9,10 +9,11 @@ import pytest
 from etils import epath
 from fsspec.implementations.memory import MemoryFileSystem
 
-from based_jax import load_config, locking, storage
+from based_jax import load_config
 from based_jax.data.sources import open_source
 from based_jax.data.tokenizers import ByteTokenizer
 from based_jax.data.training_data import TextData
+from based_jax.system import locking, storage
 from based_jax.training.metrics import MetricsLog, read_rows
 from pallas_kernels.errors import UserError
 from tests.cli.commands import based, mistake

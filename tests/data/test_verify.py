@@ -9,9 +9,9 @@ import zlib
 
 import pytest
 
+from based_jax.checkpoints import restoring
 from based_jax.cli.main import main
 from based_jax.data import prepare
-from based_jax.run import checkpoints
 from tests.cli.commands import based, mistake
 from tests.data.test_prepare import LINES, WANT, read
 
@@ -22,7 +22,7 @@ PREPARE = ["prepare", "--input=text.jsonl", "--output=store", "--shard_tokens=99
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(checkpoints, "PAUSES_SECONDS", (0,))
+    monkeypatch.setattr(restoring, "PAUSES_SECONDS", (0,))
     (tmp_path / "text.jsonl").write_text(LINES * 5)
 
 
@@ -114,7 +114,7 @@ def test_a_checkpoint_that_cannot_be_read_is_neither_sound_nor_damaged(monkeypat
     def fail(*_):
         raise OSError("Input/output error")
 
-    monkeypatch.setattr(checkpoints, "_read", fail)
+    monkeypatch.setattr(restoring, "_read", fail)
     assert "cannot read" in mistake("verify", STORED / "v1/run")
 
 

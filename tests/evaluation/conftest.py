@@ -2,10 +2,10 @@ import pytest
 from flax import nnx
 
 from based_jax import LanguageModel, ModelConfig, mixers
-from based_jax.config.schema import DataConfig, MeshConfig
+from based_jax.checkpoints.export import export
+from based_jax.config.schema import DataConfig
 from based_jax.data.tokenizers import ByteTokenizer
-from based_jax.mesh import make_mesh
-from based_jax.pretrained.export import export
+from based_jax.system.mesh import MeshConfig, make_mesh
 
 
 @pytest.fixture(scope="session")

@@ -8,12 +8,12 @@ import pytest
 from flax import nnx
 
 import based_jax
+from based_jax.checkpoints.export import export
 from based_jax.config.schema import DataConfig
 from based_jax.data.partial_text import ByteCounter, text_after
 from based_jax.data.tokenizers import ByteTokenizer
 from based_jax.evaluation import accuracy
 from based_jax.evaluation.text_model import TextModel
-from based_jax.pretrained.export import export
 from based_jax.tasks import Examples
 from pallas_kernels.errors import UserError
 from tests.cli.commands import based, mistake

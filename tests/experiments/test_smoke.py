@@ -13,8 +13,8 @@ from tests.data.test_tokenizers import byte_pair_file
 from tests.pretrained.test_llama_and_export import llama, tensors  # noqa: F401
 
 
-def smoke(name, workdir, *args):
-    command = [sys.executable, "-m", f"experiments.{name}", "--scale=smoke", "--json"]
+def smoke(name, workdir, *args, package="experiments"):
+    command = [sys.executable, "-m", f"{package}.{name}", "--scale=smoke", "--json"]
     done = subprocess.run(
         [*command, f"--workdir={workdir}", *args], stdout=subprocess.PIPE, check=True
     )

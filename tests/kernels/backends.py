@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels.comparison import random_like
-from pallas_kernels.dispatch import OLDEST_JAX_FOR_FUSED, target_chip
-from pallas_kernels.precision import relative_error
+from pallas_kernels.core.comparison import random_like
+from pallas_kernels.core.dispatch import OLDEST_JAX_FOR_FUSED, target_chip
+from pallas_kernels.core.precision import relative_error
 
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 2e-2}
 # The Mosaic GPU interpreter takes wgmma operands from registers only from JAX 0.12.

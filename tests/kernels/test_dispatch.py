@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from pallas_kernels import choose_taylor, dispatch, taylor_attention
+from pallas_kernels import choose_taylor, taylor_attention
+from pallas_kernels.core import dispatch
 from pallas_kernels.taylor import api, self_check
 
 pytestmark = pytest.mark.skipif(

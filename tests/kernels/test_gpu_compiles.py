@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from pallas_kernels import init_taylor_state, init_window_state, taylor_attention, window_attention
-from pallas_kernels.targets import compile_for
+from pallas_kernels.tools.targets import compile_for
 
 pytestmark = pytest.mark.compilers
 LENGTH, HEADS, WIDTH = 1024, 4, 112

@@ -7,17 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.dispatch import OLDEST_JAX_FOR_FUSED
+from pallas_kernels.core.dispatch import OLDEST_JAX_FOR_FUSED
 
 if jax.__version_info__ < OLDEST_JAX_FOR_FUSED:
     pytest.skip("fused kernels need a newer JAX", allow_module_level=True)
 
-from experiments.kernel_report import gpu
-from pallas_kernels.segments import PADDING
-from pallas_kernels.targets import GPUS, compile_for
+from benchmarks.kernel_report import gpu
+from pallas_kernels.core.gpus import GPUS
+from pallas_kernels.core.segments import PADDING
 from pallas_kernels.taylor import hopper, reference
 from pallas_kernels.taylor.api import TAYLOR
 from pallas_kernels.taylor.features import zero_moments
+from pallas_kernels.tools.targets import compile_for
 from tests.kernels.backends import TOLERANCE, assert_close, normal, options
 
 KERNELS = ["taylor_forward", "taylor_backward_queries", "taylor_backward_keys"]

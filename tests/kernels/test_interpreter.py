@@ -7,7 +7,7 @@ import sys
 import jax
 import pytest
 
-from pallas_kernels.dispatch import OLDEST_JAX_FOR_FUSED
+from pallas_kernels.core.dispatch import OLDEST_JAX_FOR_FUSED
 
 # Enough independent calls for XLA to spread them over its pool, each wide enough to want it too.
 CROWD = """
@@ -15,7 +15,7 @@ import time
 import jax
 import jax.numpy as jnp
 from jax.experimental import io_callback
-from pallas_kernels.interpreter import without_effects
+from pallas_kernels.core.interpreter import without_effects
 
 @without_effects
 def kernel(x):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import comparison, dispatch
+from pallas_kernels.core import comparison, dispatch
 from pallas_kernels.taylor import reference as taylor_reference
 from pallas_kernels.taylor import self_check as taylor_check
 from pallas_kernels.taylor.api import TAYLOR

@@ -8,9 +8,9 @@ import threading
 import pytest
 
 from based_jax.cli.main import main
-from pallas_kernels import survey
-from pallas_kernels.diagnosis import Kernel
-from pallas_kernels.isolation import JobLost, Worker
+from pallas_kernels.tools import survey
+from pallas_kernels.tools.diagnosis import Kernel
+from pallas_kernels.tools.isolation import JobLost, Worker
 
 
 class StandIn(Kernel):

@@ -8,19 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.dispatch import OLDEST_JAX_FOR_FUSED
+from pallas_kernels.core.dispatch import OLDEST_JAX_FOR_FUSED
 
 if jax.__version_info__ < OLDEST_JAX_FOR_FUSED:
     pytest.skip("fused kernels need a newer JAX", allow_module_level=True)
 
-from experiments.kernel_report import gpu
+from benchmarks.kernel_report import gpu
 from pallas_kernels import init_taylor_state, taylor_attention
-from pallas_kernels.segments import PADDING
-from pallas_kernels.targets import GPUS, absent_devices, compile_for
-from pallas_kernels.taylor import hopper, reference
+from pallas_kernels.core.gpus import GPUS
+from pallas_kernels.core.segments import PADDING
+from pallas_kernels.taylor import api, hopper, reference
 from pallas_kernels.taylor.api import TAYLOR
 from pallas_kernels.taylor.features import zero_moments
 from pallas_kernels.taylor.tpu.decode import stored_order
+from pallas_kernels.tools.targets import absent_devices, compile_for
 from tests.kernels.backends import TOLERANCE, assert_close, normal, on_tpu, options
 
 
@@ -30,7 +31,7 @@ def tokens(seed, batch, length, heads, value_dim, dtype):
 
 def fused(name):
     interpret = options(TAYLOR, name).get("interpret", False)
-    return functools.partial(TAYLOR.load(name).attend, interpret=interpret)
+    return functools.partial(api.run, TAYLOR.load(name), interpret=interpret)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +108,7 @@ def test_hopper_fits_several_states_without_spills(value_dim, blocks):
 @pytest.mark.parametrize("target, name", [on_tpu("v5e:2x2", "tpu"), ("h100", "hopper")])
 def test_compiles_under_vmap(target, name):
     def step(moments, *arrays):
-        return TAYLOR.load(name).attend(*arrays, moments, None, None)
+        return api.run(TAYLOR.load(name), *arrays, moments, None, None)
 
     args = zero_moments(2, 3, 16, 16), *tokens(0, 2, 1, 3, 16, "bfloat16")
     stacked = jax.tree.map(lambda x: jax.ShapeDtypeStruct((5, *x.shape), x.dtype), args)

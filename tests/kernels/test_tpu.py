@@ -12,18 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.dispatch import OLDEST_JAX_FOR_FUSED
+from pallas_kernels.core.dispatch import OLDEST_JAX_FOR_FUSED
 
 if jax.__version_info__ < OLDEST_JAX_FOR_FUSED:
     pytest.skip("fused kernels need a newer JAX", allow_module_level=True)
 
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.comparison import random_like
-from pallas_kernels.targets import compile_for
+from pallas_kernels.core.comparison import random_like
 from pallas_kernels.taylor import reference, tpu
 from pallas_kernels.taylor.features import zero_moments
 from pallas_kernels.taylor.tpu import scan
+from pallas_kernels.tools.targets import compile_for
 from tests.kernels.backends import TOLERANCE, assert_close, worst_error
 
 interpreted = functools.partial(tpu.attend, interpret=True)
@@ -161,7 +161,7 @@ def test_compiles_at_the_edges(length, value_dim, dtype, extras):
 @pytest.mark.libtpu
 def test_bundles_stay_within_budget(pytestconfig):
     # Counting needs a fresh libtpu. It drives no chip, so it may load beside this process's.
-    program = "import json, experiments.kernel_report.tpu as t; print(json.dumps(t.rows()))"
+    program = "import json, benchmarks.kernel_report.tpu as t; print(json.dumps(t.rows()))"
     environment = os.environ | {"ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
     command = [sys.executable, "-c", program]
     rows = json.loads(subprocess.check_output(command, env=environment, cwd=pytestconfig.rootpath))

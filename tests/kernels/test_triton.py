@@ -12,15 +12,15 @@ pytest.importorskip("jax_triton", exc_type=ImportError)
 import triton
 import triton.language as tl
 
-from experiments.kernel_report import triton as report
+from benchmarks.kernel_report import triton as report
+from pallas_kernels.core.segments import PADDING
+from pallas_kernels.core.triton_call import launch
 from pallas_kernels.errors import UserError
-from pallas_kernels.segments import PADDING
-from pallas_kernels.targets import compile_for
 from pallas_kernels.taylor import reference as taylor_reference
 from pallas_kernels.taylor import triton as taylor
 from pallas_kernels.taylor.api import TAYLOR
 from pallas_kernels.taylor.features import zero_moments
-from pallas_kernels.triton_call import launch
+from pallas_kernels.tools.targets import compile_for
 from pallas_kernels.window import reference as window_reference
 from pallas_kernels.window import triton as window
 from pallas_kernels.window.ring import Ring

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.dispatch import OLDEST_JAX_FOR_FUSED
+from pallas_kernels.core.dispatch import OLDEST_JAX_FOR_FUSED
 
 if jax.__version_info__ < OLDEST_JAX_FOR_FUSED:
     pytest.skip("fused kernels need a newer JAX", allow_module_level=True)
 
 from pallas_kernels import init_window_state, window_attention
-from pallas_kernels.targets import compile_for
+from pallas_kernels.tools.targets import compile_for
 from pallas_kernels.window import reference, tpu
 from pallas_kernels.window.ring import Ring
 from pallas_kernels.window.tpu import single

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from based_jax.mixers.parts.long_conv import LONGEST_DIRECT, convolve_long
+from based_jax.nn.long_conv import LONGEST_DIRECT, convolve_long
 
 
 @pytest.mark.parametrize("length", [1, LONGEST_DIRECT, LONGEST_DIRECT + 1])

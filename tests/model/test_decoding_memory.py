@@ -2,11 +2,11 @@ import jax
 import jax.numpy as jnp
 
 from based_jax import mixers
-from based_jax.compiling import FEWEST_SHARED
-from based_jax.model import decoding
+from based_jax.inference import decoding
+from based_jax.inference.sampling import Sampler
 from based_jax.model.config import ModelConfig
-from based_jax.model.sampling import Sampler
 from based_jax.model.weights import Blueprint
+from based_jax.system.compiling import FEWEST_SHARED
 
 
 def test_a_deep_model_decodes_without_copying_its_cache():

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from based_jax import generate
-from based_jax.model import decoding, generation
-from based_jax.model.decoding import compiled_decode
-from based_jax.model.sampling import Sampler
+from based_jax.inference import decoding, generation
+from based_jax.inference.decoding import compiled_decode
+from based_jax.inference.sampling import Sampler
 from pallas_kernels.errors import UserError
 from tests.model.small import CONFIG, small_model
 

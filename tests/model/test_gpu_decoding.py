@@ -8,10 +8,10 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from based_jax.config.presets import preset_model
-from based_jax.model.decoding import compiled_decode
-from based_jax.model.sampling import Sampler
+from based_jax.inference.decoding import compiled_decode
+from based_jax.inference.sampling import Sampler
 from based_jax.model.weights import Blueprint
-from pallas_kernels.targets import absent_devices
+from pallas_kernels.tools.targets import absent_devices
 
 pytestmark = pytest.mark.compilers
 

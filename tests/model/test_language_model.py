@@ -10,10 +10,10 @@ from flax import nnx
 
 import based_jax
 from based_jax.config.presets import preset_model, preset_paths
-from based_jax.layers import dropout
-from based_jax.mixers.attention import rotate
 from based_jax.model.block import Block
 from based_jax.model.weights import Blueprint, weights_of
+from based_jax.nn.layers import dropout
+from based_jax.nn.rotary import rotate
 from pallas_kernels.errors import UserError
 from tests.kernels.backends import assert_close
 from tests.model.small import CONFIG, small_model

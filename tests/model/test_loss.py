@@ -6,9 +6,8 @@ import numpy as np
 import optax
 import pytest
 
-from based_jax.config.schema import MeshConfig
-from based_jax.mesh import make_mesh
 from based_jax.model import loss
+from based_jax.system.mesh import MeshConfig, make_mesh
 from tests.kernels.backends import assert_close
 from tests.model.small import CONFIG, small_model
 

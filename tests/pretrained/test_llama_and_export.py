@@ -10,8 +10,9 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 import based_jax
-from based_jax import mixers, storage
+from based_jax import mixers
 from based_jax.model.weights import weights_of
+from based_jax.system import storage
 from pallas_kernels.errors import UserError
 from tests.cli.commands import based, metrics, mistake, write_text
 from tests.data.test_tokenizers import byte_pair_file

@@ -16,8 +16,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import based_jax
-from based_jax import hub, storage
 from based_jax.model.weights import weights_of
+from based_jax.system import hub, storage
 from pallas_kernels.errors import UserError
 from tests.data.test_tokenizers import byte_pair_file
 from tests.pretrained.test_golden import GOLDEN, golden

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from based_jax import locking, storage
-from based_jax.run.checkpoints import saved_steps
+from based_jax.checkpoints.restoring import saved_steps
+from based_jax.system import locking, storage
 from tests.cli.commands import SMALL, based, write_text
 
 pytestmark = pytest.mark.bucket
@@ -49,7 +49,7 @@ def test_the_heartbeat_outlives_a_refused_write(bucket):
 
 
 def test_a_sample_of_seeded_faults_loses_nothing(tmp_path):
-    command = [sys.executable, "-m", "experiments.faults", "--scale=smoke", "--json"]
+    command = [sys.executable, "-m", "benchmarks.faults", "--scale=smoke", "--json"]
     done = subprocess.run([*command, f"--workdir={tmp_path}"], stdout=subprocess.PIPE)
     result = json.loads(done.stdout)
     assert not result["problems"] and result["most_steps_after_sigterm"] <= 1

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from based_jax.chips import Sheet, data_sheet
 from based_jax.config.loading import load_config
 from based_jax.model.loss import summed_loss
+from based_jax.system.chips import Sheet, data_sheet
 from based_jax.training.estimate import timeline, work
 from based_jax.training.estimate.hlo import Program
 from based_jax.training.estimate.summary import estimate_step

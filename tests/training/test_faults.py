@@ -10,9 +10,9 @@ import pytest
 from orbax.checkpoint import StandardCheckpointHandler
 
 import based_jax
-from based_jax.locking import sole_writer
+from based_jax.checkpoints.restoring import saved_steps
 from based_jax.model.weights import weights_of
-from based_jax.run.checkpoints import saved_steps
+from based_jax.system.locking import sole_writer
 from based_jax.training.schedule import Schedule
 from tests.cli.commands import SMALL, based, metrics, mistake, write_text
 

@@ -13,11 +13,11 @@ from gcsfs.retry import HttpError
 from orbax.checkpoint import StandardCheckpointHandler
 
 import based_jax
-from based_jax import cluster
+from based_jax.checkpoints import restoring
+from based_jax.checkpoints.restoring import saved_steps
 from based_jax.cli.main import main
 from based_jax.evaluation import perplexity
-from based_jax.run import checkpoints
-from based_jax.run.checkpoints import saved_steps
+from based_jax.system import cluster
 from based_jax.training.metrics import MetricsLog
 from based_jax.training.step import Trainer
 from tests.cli.commands import based, metrics, mistake
@@ -55,7 +55,7 @@ def test_any_folder_holds_a_run(name, original, command, tmp_path):
 
 
 def test_a_save_that_cannot_be_read_back_stops_the_run_at_once(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "for_orbax", lambda folder: folder)
+    monkeypatch.setattr(restoring, "for_orbax", lambda folder: folder)
     command[4] = tmp_path / "run[1]"
     assert "checkpoints" in mistake(*command)
     assert metrics(command[4])[-1]["step"] < 12
@@ -146,7 +146,7 @@ def test_a_passing_error_is_retried(run, command, monkeypatch):
 
 
 def test_loading_follows_a_live_run_to_its_next_checkpoint(run, monkeypatch, capfd):
-    folder, read = run / "checkpoints", checkpoints._read
+    folder, read = run / "checkpoints", restoring._read
     (folder / "12").rename(run / "next")
     shutil.rmtree(folder / "4")
 
@@ -156,7 +156,7 @@ def test_loading_follows_a_live_run_to_its_next_checkpoint(run, monkeypatch, cap
             shutil.rmtree(folder / "8")
         return read(*args)
 
-    monkeypatch.setattr(checkpoints, "_read", overtaken)
+    monkeypatch.setattr(restoring, "_read", overtaken)
     based_jax.load(run)
     assert "damaged" not in capfd.readouterr().err
 

@@ -11,10 +11,10 @@ import pytest
 
 import based_jax
 from based_jax import mixers
-from based_jax.config.schema import Config, DataConfig, MeshConfig, TrainConfig
+from based_jax.config.schema import Config, DataConfig, TrainConfig
 from based_jax.data.batches import Batch
-from based_jax.mesh import BatchLayout, make_mesh
 from based_jax.model.weights import Blueprint, weights_of
+from based_jax.system.mesh import BatchLayout, MeshConfig, make_mesh
 from based_jax.training.rehearsal import lower_step
 from based_jax.training.step import Trainer
 from pallas_kernels.errors import UserError
@@ -85,7 +85,7 @@ def test_losses_and_gradients_match_one_device(axes, documents, train):
 def test_weights_are_drawn_into_their_shards_and_are_the_same():
     whole = make_trainer({}).initial_state().weights
     state = make_trainer({"fsdp": 4, "tensor": 2}).initial_state()
-    for tree in (state.weights, state.adam.mu):
+    for tree in (state.weights, state.optimizer["mean"]):
         assert tree["blocks.0.mlp.gate.kernel"].addressable_shards[0].data.shape == (8, 32)
     jax.tree.map(np.testing.assert_array_equal, state.weights, whole)
 

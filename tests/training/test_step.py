@@ -5,10 +5,10 @@ import numpy as np
 import optax
 import pytest
 
-from based_jax.config.schema import Config, MeshConfig, OptimizerConfig, TrainConfig
+from based_jax.config.schema import Config, OptimizerConfig, TrainConfig
 from based_jax.data.batches import Batch
-from based_jax.mesh import make_mesh
 from based_jax.model.weights import weights_of
+from based_jax.system.mesh import MeshConfig, make_mesh
 from based_jax.training.schedule import Schedule
 from based_jax.training.step import Trainer
 from tests.kernels.backends import assert_close

@@ -8,10 +8,11 @@ import pytest
 from etils import epath
 from matplotlib.figure import Figure
 
-from based_jax import load_config, terminal
+from based_jax import load_config
 from based_jax.data.tokenizers import numerals
-from based_jax.training.sweeps import contents, runner
-from based_jax.training.sweeps.ledger import Ledger
+from based_jax.sweeps import contents, runner
+from based_jax.sweeps.ledger import Ledger
+from based_jax.system import terminal
 from experiments import program
 from tests.cli.commands import SMALL, based, mistake, write_text
 from tests.data.test_verify import STORED

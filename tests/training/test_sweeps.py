@@ -11,12 +11,12 @@ from etils import epath
 from based_jax import load_config
 from based_jax.cli.main import main
 from based_jax.mixers import TaylorAttention, TaylorConfig, base
+from based_jax.sweeps import rows as sweep_rows
+from based_jax.sweeps import runner
+from based_jax.sweeps.identity import run_id
 from based_jax.training.metrics import MetricsLog
 from based_jax.training.schedule import Schedule
 from based_jax.training.step import Trainer
-from based_jax.training.sweeps import rows as sweep_rows
-from based_jax.training.sweeps import runner
-from based_jax.training.sweeps.identity import run_id
 from pallas_kernels.errors import UserError
 from tests.cli.commands import SMALL, based, mistake, write_text
 

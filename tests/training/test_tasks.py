@@ -8,7 +8,7 @@ import pytest
 import based_jax
 from based_jax.data.batches import Batch
 from based_jax.data.task_data import TaskData
-from based_jax.mesh import make_mesh
+from based_jax.system.mesh import make_mesh
 from based_jax.training.schedule import Schedule
 from based_jax.training.step import Trainer
 from tests.cli.commands import based, metrics, mistake

@@ -9,9 +9,8 @@ from lm_eval import utils
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from based_jax.config.schema import MeshConfig
 from based_jax.evaluation.text_model import TextModel
-from based_jax.mesh import make_mesh
+from based_jax.system.mesh import MeshConfig, make_mesh
 from pallas_kernels.errors import UserError
 
 DEFAULT_NEW_TOKENS = 256

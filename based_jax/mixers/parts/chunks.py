@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from based_jax.mixers.parts.recurrent import numbered
-from pallas_kernels.precision import einsum_for
-from pallas_kernels.segments import PADDING
+from based_jax.mixers.recurrent import numbered
+from pallas_kernels.core.layout import pad_time
+from pallas_kernels.core.precision import einsum_for
+from pallas_kernels.core.segments import PADDING
 
 CHUNK = 64
 
@@ -45,8 +46,7 @@ def scan_chunks(
     size = -(-length // count)
 
     def split(x: jax.Array, fill: int = 0) -> jax.Array:
-        widths = [(0, 0), (0, count * size - length)] + [(0, 0)] * (x.ndim - 2)
-        x = jnp.pad(x, widths, constant_values=fill)
+        x = pad_time(x, count * size - length, fill)
         return x.reshape(len(x), count, size, *x.shape[2:]).swapaxes(0, 1)
 
     documents = split(numbered(documents, length), PADDING)

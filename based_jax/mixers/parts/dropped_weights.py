@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from based_jax.layers import dropout
-from pallas_kernels import segments
-from pallas_kernels.precision import einsum_for
+from based_jax.nn.layers import dropout
+from pallas_kernels.core import segments
+from pallas_kernels.core.precision import einsum_for
 
 
 def attend_with_dropout(

@@ -6,7 +6,7 @@ import math
 import re
 from typing import NamedTuple
 
-from based_jax.chips import Sheet
+from based_jax.system.chips import Sheet
 from based_jax.training.estimate import work
 from based_jax.training.estimate.hlo import Instruction, Program
 

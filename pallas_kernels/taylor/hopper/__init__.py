@@ -29,11 +29,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.gradients import with_gradient_of
-from pallas_kernels.taylor import xla
 from pallas_kernels.taylor.features import Moments
 from pallas_kernels.taylor.hopper.backward import Residuals, backward
-from pallas_kernels.taylor.hopper.decode import MAX_DECODE_WIDTH, decode
+from pallas_kernels.taylor.hopper.decode import MAX_DECODE_WIDTH as MAX_DECODE_WIDTH
+from pallas_kernels.taylor.hopper.decode import decode as decode
 from pallas_kernels.taylor.hopper.forward import forward
 from pallas_kernels.taylor.hopper.tiles import DIM
 
@@ -66,10 +65,6 @@ def attend(
     interpret: bool = False,
 ) -> tuple[jax.Array, Moments | None]:
     """Computes `reference.attend`."""
-    if moments is not None and q.shape[1] == 1 and v.shape[-1] <= MAX_DECODE_WIDTH:
-        documents = jnp.zeros((1, 1), jnp.int32) if documents is None else documents
-        kernel = functools.partial(decode, interpret=interpret)
-        return with_gradient_of(xla.decode, kernel)(q, k, v, moments, documents, log_decay)
     return _attend(precise, interpret, q, k, v, moments, documents, log_decay)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.segments import PADDING
+from pallas_kernels.core.segments import PADDING
 from pallas_kernels.taylor.hopper import tiles
 from pallas_kernels.taylor.hopper.tiles import CHUNK, ROWS, Ref
 

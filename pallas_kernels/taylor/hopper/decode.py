@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.interpreter import without_effects
+from pallas_kernels.core.interpreter import without_effects
 from pallas_kernels.taylor import features
 from pallas_kernels.taylor.features import Moments
 from pallas_kernels.taylor.gates import Gates, make_gates

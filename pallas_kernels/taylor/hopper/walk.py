@@ -17,7 +17,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.interpreter import without_effects
+from pallas_kernels.core.interpreter import without_effects
 from pallas_kernels.taylor.features import Moments
 from pallas_kernels.taylor.hopper import tiles
 from pallas_kernels.taylor.hopper.chunk import Chunk, place_tokens

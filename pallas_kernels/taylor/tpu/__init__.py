@@ -21,13 +21,11 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.gradients import with_gradient_of
-from pallas_kernels.precision import attend_in_float32
-from pallas_kernels.segments import PADDING
-from pallas_kernels.taylor import xla
+from pallas_kernels.core.precision import attend_in_float32
+from pallas_kernels.core.segments import PADDING
 from pallas_kernels.taylor.features import Moments
 from pallas_kernels.taylor.tpu.backward import backward
-from pallas_kernels.taylor.tpu.decode import decode
+from pallas_kernels.taylor.tpu.decode import decode as decode
 from pallas_kernels.taylor.tpu.forward import forward
 from pallas_kernels.taylor.tpu.legs import Context, make_context
 from pallas_kernels.taylor.tpu.scan import block_length
@@ -64,11 +62,6 @@ def attend(
 ) -> tuple[jax.Array, Moments | None]:
     """Computes `reference.attend`."""
     batch, length, _, value_dim = v.shape
-    if moments is not None and length == 1:
-        documents = jnp.zeros((1, 1), jnp.int32) if documents is None else documents
-        kernel = functools.partial(decode, interpret=interpret)
-        return with_gradient_of(xla.decode, kernel)(q, k, v, moments, documents, log_decay)
-
     if precise:
         options = {"interpret": interpret, "chunks_per_block": chunks_per_block}
         return attend_in_float32(attend, q, k, v, moments, documents, log_decay, **options)

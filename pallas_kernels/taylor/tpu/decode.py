@@ -18,7 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.interpreter import TPU_INTERPRETER, without_effects
+from pallas_kernels.core.interpreter import TPU_INTERPRETER, without_effects
 from pallas_kernels.taylor.features import Moments, coefficients, factors
 from pallas_kernels.taylor.gates import Gates, make_gates
 from pallas_kernels.taylor.tpu.tiles import DIM, FEATURES

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.segments import PADDING
+from pallas_kernels.core.segments import PADDING
 from pallas_kernels.taylor.tpu.tiles import CHUNK, PACKED_ROWS
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.interpreter import TPU_INTERPRETER, without_effects
+from pallas_kernels.core.interpreter import TPU_INTERPRETER, without_effects
 from pallas_kernels.taylor.tpu.legs import Context, make_legs
 from pallas_kernels.taylor.tpu.tiles import CHUNK, FEATURES, PACKED_ROWS
 

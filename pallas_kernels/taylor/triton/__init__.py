@@ -27,11 +27,10 @@ import jax.numpy as jnp
 import numpy as np
 import triton
 
-from pallas_kernels.dispatch import target_chip
-from pallas_kernels.gradients import with_gradient_of
-from pallas_kernels.precision import attend_in_float32
-from pallas_kernels.segments import PADDING
-from pallas_kernels.taylor import xla
+from pallas_kernels.core.dispatch import target_chip
+from pallas_kernels.core.precision import attend_in_float32
+from pallas_kernels.core.segments import PADDING
+from pallas_kernels.core.triton_call import launch
 from pallas_kernels.taylor.features import Moments, coefficients
 from pallas_kernels.taylor.triton.chunk import DIM
 from pallas_kernels.taylor.triton.decode import taylor_decode
@@ -39,7 +38,6 @@ from pallas_kernels.taylor.triton.denominator import taylor_denominator, taylor_
 from pallas_kernels.taylor.triton.local import taylor_local_slopes
 from pallas_kernels.taylor.triton.numerator import taylor_slopes, taylor_values
 from pallas_kernels.taylor.triton.plan import Plan
-from pallas_kernels.triton_call import launch
 
 MAX_VALUE_DIM = 256
 # Wider operands need shorter chunks.
@@ -83,28 +81,27 @@ def attend(
         tile: dict[str, Any] = {"chunk": chunk, "strip": 16, "warps": warps, "stages": stages}
         arguments = q, k, v, moments, documents, log_decay
         return attend_in_float32(attend, *arguments, interpret=interpret, **tile)
-    batch, length, heads, value_dim = v.shape
-    padded_width = max(16, triton.next_power_of_2(value_dim))
-    plan = Plan(
+    plan = _plan(v, moments, documents, log_decay, chunk or _default_chunk(v, interpret), strip)
+    counts = None if documents is None else (documents != PADDING).sum(axis=1, dtype=jnp.int32)
+    context = (documents, counts, _per_row(log_decay, len(v)))
+    return _attend(_Launcher(plan, warps, stages, interpret), q, k, v, moments, context)
+
+
+def _plan(
+    v: jax.Array, moments: Any, documents: Any, log_decay: Any, chunk: int, strip: int
+) -> Plan:
+    _, length, heads, width = v.shape
+    return Plan(
         length,
         heads,
-        value_dim,
-        chunk=chunk or _default_chunk(v, interpret),
-        strip=min(strip, padded_width),
+        width,
+        chunk=chunk,
+        strip=min(strip, max(16, triton.next_power_of_2(width))),
         precision="ieee" if v.dtype == jnp.float32 else "tf32",
         has_moments=moments is not None,
         has_documents=documents is not None,
         has_decay=log_decay is not None,
     )
-    if moments is not None and length == 1:
-        if documents is None:
-            documents = jnp.zeros((batch, 1), jnp.int32)
-        step = functools.partial(_decode, dataclasses.replace(plan, strip=padded_width), interpret)
-        return with_gradient_of(xla.decode, step)(q, k, v, moments, documents, log_decay)
-
-    counts = None if documents is None else (documents != PADDING).sum(axis=1, dtype=jnp.int32)
-    context = (documents, counts, _per_row(log_decay, batch))
-    return _attend(_Launcher(plan, warps, stages, interpret), q, k, v, moments, context)
 
 
 def _default_chunk(v: jax.Array, interpret: bool) -> int:
@@ -212,16 +209,17 @@ def _backward(run: _Launcher, saved: tuple, cotangents: tuple) -> tuple:
 _attend.defvjp(_forward, _backward)
 
 
-def _decode(
-    plan: Plan,
-    interpret: bool,
+def decode(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
     moments: Moments,
     documents: jax.Array,
     log_decay: jax.Array | None,
+    interpret: bool,
 ) -> tuple[jax.Array, Moments]:
+    """Computes `xla.decode`."""
+    plan = _plan(v, moments, documents, log_decay, _default_chunk(v, interpret), MAX_VALUE_DIM)
     out, *sums = launch(
         taylor_decode,
         (q, k, v, *moments, documents, _per_row(log_decay, len(q))),

@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from pallas_kernels import segments
+from pallas_kernels.core import segments
 
 DIM = tl.constexpr(16)
 SCALE = tl.constexpr(DIM.value**-0.5)

@@ -14,7 +14,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.gradients import with_gradient_of
+from pallas_kernels.core.gradients import with_gradient_of
 from pallas_kernels.window import xla
 from pallas_kernels.window.ring import Ring
 from pallas_kernels.window.tpu.band import Band

@@ -19,7 +19,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.interpreter import TPU_INTERPRETER, without_effects
+from pallas_kernels.core.interpreter import TPU_INTERPRETER, without_effects
 from pallas_kernels.window.ring import Ring
 from pallas_kernels.window.tpu.band import LANES
 from pallas_kernels.window.xla import MASKED

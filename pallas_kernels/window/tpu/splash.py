@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
 
-from pallas_kernels.interpreter import TPU_INTERPRETER, without_effects
+from pallas_kernels.core.interpreter import TPU_INTERPRETER, without_effects
 from pallas_kernels.window.ring import EMPTY
 from pallas_kernels.window.tpu.band import Band
 

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.gradients import with_gradient_of
-from pallas_kernels.triton_call import launch
+from pallas_kernels.core.gradients import with_gradient_of
+from pallas_kernels.core.triton_call import launch
 from pallas_kernels.window import xla
 from pallas_kernels.window.ring import Ring
 from pallas_kernels.window.triton import flash

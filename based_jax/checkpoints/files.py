@@ -1,0 +1,93 @@
+"""The files of a checkpoint, in a folder or on the hub."""
+
+import functools
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import ml_dtypes  # noqa: F401  Teaches NumPy, and so safetensors, about bfloat16.
+import numpy as np
+import safetensors.numpy
+from etils import epath
+
+from based_jax.checkpoints.torch_archive import read_torch_archive
+from based_jax.system import hub, storage, terminal
+from pallas_kernels.errors import UserError
+
+
+class CheckpointFiles:
+    """Finds files by name, downloading only those asked for."""
+
+    def __init__(self, source: str | os.PathLike) -> None:
+        self.source = str(source)
+        self.folder = storage.resolve(source)
+        self.on_hub = not self.folder.exists() and hub.is_hub_id(self.source)
+        self._download = functools.cache(functools.partial(hub.download, self.source))
+        if not self.on_hub and not self.folder.is_dir():
+            raise UserError(
+                f"no checkpoint at {source}; give a run's folder, a model's folder or a hub id"
+            )
+
+    def find(self, name: str) -> epath.Path | None:
+        if self.on_hub:
+            return self._download(name)
+        return self.folder / name if (self.folder / name).exists() else None
+
+    def find_optional(self, name: str) -> epath.Path | None:
+        """`find`, for a file that a cached model can do without."""
+        try:
+            return self.find(name)
+        except hub.Unreachable:
+            terminal.warn(f"the hub cannot be reached, so {self.source} is read with no {name}.")
+            return None
+
+    def config(self) -> dict[str, Any]:
+        path = self.find("config.json")
+        if path is None:
+            raise UserError(
+                f"{self.source} has no run.json or config.json; is it a checkpoint? "
+                "For a run, give its top folder"
+            )
+        return storage.read_json(path)
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        readers = {"model.safetensors": _read_safetensors, "pytorch_model.bin": read_torch_archive}
+        unreachable = None
+        for (name, read), index in itertools.product(readers.items(), ("", ".index.json")):
+            try:
+                path = self.find(name + index)
+            except hub.Unreachable as error:  # Another form may be cached.
+                unreachable = unreachable or error
+                continue
+            if path:
+                shards = self._shards(path) if index else [path]
+                return {key: x for shard in shards for key, x in read(shard).items()}
+        if unreachable:
+            raise unreachable
+        raise UserError(f"{self.source} has no model.safetensors or pytorch_model.bin; add one")
+
+    def _shards(self, index: epath.Path) -> Iterator[epath.Path]:
+        homes = storage.read_json(index).get("weight_map")
+        if not isinstance(homes, dict):
+            raise UserError(f"{index} has no weight_map; download it again")
+        for name in sorted(set(map(str, homes.values()))):
+            path = self.find(name) if name == os.path.basename(name) else None
+            if path is None:
+                raise UserError(f"{self.source} lacks its shard {name}; download it again")
+            yield path
+
+
+def _read_safetensors(path: epath.Path) -> dict[str, np.ndarray]:
+    try:
+        if not storage.is_remote(path):
+            return safetensors.numpy.load_file(os.fspath(path))
+        # The library reads bfloat16 from a file, but not from bytes.
+        with path.open("rb") as remote, tempfile.NamedTemporaryFile() as local:
+            shutil.copyfileobj(remote, local, 1 << 26)  # type: ignore[misc]
+            local.flush()
+            return safetensors.numpy.load_file(local.name)
+    except (safetensors.SafetensorError, TypeError, KeyError) as error:
+        raise UserError(f"{path} is not whole safetensors ({error}); download it again") from None

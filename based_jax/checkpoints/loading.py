@@ -1,0 +1,154 @@
+"""Models and tokenizers from wherever they are stored."""
+
+import dataclasses
+import os
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from based_jax.checkpoints import export
+from based_jax.checkpoints.files import CheckpointFiles
+from based_jax.checkpoints.formats import based_authors, llama, mamba
+from based_jax.checkpoints.formats.conversion import Settings, Tensors
+from based_jax.config.schema import Config, DataConfig
+from based_jax.data import tokenizers
+from based_jax.model.config import ModelConfig
+from based_jax.model.language_model import LanguageModel
+from based_jax.model.weights import Blueprint
+from based_jax.system import terminal
+from pallas_kernels.errors import UserError
+
+Source = str | os.PathLike
+ComputeType = Literal["float32", "bfloat16"]
+
+
+class Stored(NamedTuple):
+    """A model, how it expects its text to be cut, and if it is from a run, that run's config."""
+
+    model: LanguageModel
+    data: DataConfig
+    run: Config | None = None
+
+
+def load(
+    source: Source, *, dtype: ComputeType | None = None, mesh: Mesh | None = None
+) -> LanguageModel:
+    """Loads a run, an export, the BASED authors' models or a Llama, by folder or hub id.
+
+    Args:
+        dtype: the type to compute in. By default ours keep their own, and others get float32.
+        mesh: shards the weights over it as they are read. By default, that of `jax.set_mesh`.
+    """
+    return load_stored(source, dtype=dtype, mesh=mesh).model
+
+
+def load_tokenizer(source: Source) -> tokenizers.Tokenizer:
+    """The tokenizer of whatever `load` takes; or `bytes`, `gpt2` or a tokenizer.json."""
+    if source in (*tokenizers.BUILTIN, "gpt2") or os.path.isfile(source):
+        return tokenizers.open_tokenizer(os.fspath(source))
+    files = CheckpointFiles(source)
+    if files.on_hub and _uses_gpt2s_tokenizer(files):
+        path = files.find_optional(tokenizers.FILE_NAME)
+    else:
+        path = files.find(tokenizers.FILE_NAME)
+    if path is not None:
+        return tokenizers.open_tokenizer(path, files.find_optional)
+    if not _uses_gpt2s_tokenizer(files):
+        neox = ", which for state-spaces' Mambas is that of EleutherAI/gpt-neox-20b"
+        raise UserError(
+            f"{source} has no {tokenizers.FILE_NAME}; put it in a folder with the model's own"
+            + neox * ("ssm_cfg" in files.config())
+        )
+    tokenizer = tokenizers.open_tokenizer("gpt2")
+    if Settings(files.config(), files.source).size("vocab_size", 50277) < tokenizer.vocab_size:
+        terminal.warn(f"{source} has no tokenizer, and too few ids for GPT-2's, which is used.")
+    return tokenizer
+
+
+def _uses_gpt2s_tokenizer(files: CheckpointFiles) -> bool:
+    """The BASED authors' checkpoints carry none, and all use that one."""
+    if files.on_hub and files.find("config.json") is None:
+        return False
+    fields = files.config()
+    if "ssm_cfg" in fields:
+        return mamba.is_the_authors(Settings(fields, files.source))
+    return "format" not in fields and fields.get("model_type", "gpt2") == "gpt2"
+
+
+def load_stored(
+    source: Source, *, dtype: ComputeType | None = None, mesh: Mesh | None = None
+) -> Stored:
+    if mesh is None:
+        in_use = jax.sharding.get_mesh()
+        mesh = Mesh(jax.local_devices()[:1], ("device",)) if in_use.empty else in_use
+    with jax.set_mesh(None):  # The caller's own may hold other devices.
+        return _load(CheckpointFiles(source), dtype, mesh)
+
+
+def _load(files: CheckpointFiles, dtype: ComputeType | None, mesh: Mesh) -> Stored:
+    if not files.on_hub and files.find("run.json"):
+        return _load_run(files, dtype, mesh)
+    if "format" in files.config():
+        (config, data), weights = export.read_config(files), files.tensors()
+    else:
+        (config, weights), data = _convert(files), DataConfig()
+    blueprint = _blueprint(config, dtype)
+    blueprint.check(weights, files.source)
+    shardings = blueprint.shardings(mesh)
+    placed = {name: _place(weights.pop(name), shardings[name]) for name in shardings}
+    return Stored(blueprint.build(placed), data)
+
+
+def _convert(files: CheckpointFiles) -> tuple[ModelConfig, dict[str, np.ndarray]]:
+    fields = files.config()
+    settings = Settings(fields, files.source)
+    kind = settings.get("model_type", str, None)
+    if kind == "llama":
+        convert = llama.convert
+    elif kind in ("gpt2", None) and fields.keys() & {"ssm_cfg", "rms_norm"}:
+        convert = mamba.convert if "ssm_cfg" in fields else based_authors.convert
+    else:
+        name = "GPT-2's own architecture" if kind == "gpt2" else f"model_type={kind!r}"
+        raise UserError(
+            f"{files.source}: {name} is not implemented; give a model in the Llama format, "
+            "one of the BASED authors', or a run or an export of ours"
+        )
+    # The authors' trainer stored its own counters beside the model.
+    arrays = {k.removeprefix("model."): x for k, x in files.tensors().items() if "metrics" not in k}
+    tensors = Tensors(arrays, files.source)
+    converted = convert(settings, tensors)
+    tensors.refuse_leftovers()
+    return converted
+
+
+def _load_run(files: CheckpointFiles, dtype: ComputeType | None, mesh: Mesh) -> Stored:
+    from based_jax.checkpoints.restoring import restore_newest
+    from based_jax.checkpoints.run_folder import RunFolder
+
+    run = RunFolder(files.folder)
+    config = run.read_config()
+    # The choice of kernels belongs to the machine that trained it.
+    blueprint = _blueprint(config.model.with_kernels("auto"), dtype)
+    abstract = {
+        name: jax.ShapeDtypeStruct(blueprint.shapes[name].shape, np.float32, sharding=sharding)
+        for name, sharding in blueprint.shardings(mesh).items()
+    }
+    restored = restore_newest(run.checkpoints, {"weights": abstract})
+    if restored is None:
+        raise UserError(f"the run {files.source} has no checkpoint yet; train it further")
+    data = dataclasses.replace(config.data, length=config.length, tokenizer=str(run.path))
+    return Stored(
+        blueprint.build(restored.arrays["weights"]), data, dataclasses.replace(config, data=data)
+    )
+
+
+def _blueprint(config: ModelConfig, dtype: ComputeType | None) -> Blueprint:
+    return Blueprint(dataclasses.replace(config, dtype=dtype or config.dtype))
+
+
+def _place(array: np.ndarray, sharding: Any) -> jax.Array:
+    return jax.make_array_from_callback(
+        array.shape, sharding, lambda index: np.ascontiguousarray(array[index], np.float32)
+    )

@@ -1,0 +1,172 @@
+"""Reading Orbax checkpoints, against sums of their bits. `saver` writes them."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import re
+import time
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+from etils import epath
+
+from based_jax.checkpoints import damage
+from based_jax.checkpoints.damage import Damaged
+from based_jax.system import hosts, runtime, storage, terminal
+from pallas_kernels.errors import UserError
+
+Arrays = dict[str, dict[str, Any]]
+"""Named items, each a flat dict of arrays, so that the weights can be read alone."""
+
+COMMIT_FILE = "commit_success.txt"
+SEAL = "crc32"
+PAUSES_SECONDS = (0.5, 3.0)
+
+
+class Diverged(UserError):
+    """Training met numbers that are not finite, and cannot go on."""
+
+    def __init__(self, step: int, message: str) -> None:
+        super().__init__(message)
+        self.step = step
+
+
+class Restored(NamedTuple):
+    step: int
+    arrays: Arrays
+    notes: dict[str, Any]
+
+
+def saved_steps(folder: epath.Path) -> list[int]:
+    """The steps whose saves were completed, oldest first."""
+    steps = [int(path.name) for path in storage.children(folder) if path.name.isdecimal()]
+    if storage.is_remote(folder):  # There Orbax cannot rename, so it marks the end with a file.
+        steps = [step for step in steps if (folder / str(step) / COMMIT_FILE).exists()]
+    return sorted(steps)
+
+
+def restore_newest(folder: epath.Path, abstract: Arrays) -> Restored | None:
+    """The newest sound checkpoint, laid out as `abstract`. Only reads, so a run may be live."""
+    damaged: list[int] = []
+
+    def newest() -> int | None:
+        return hosts.from_first(lambda: max(set(saved_steps(folder)) - {*damaged}, default=None))
+
+    while (step := newest()) is not None:
+        try:
+            restored = restore(folder, step, abstract)
+        except (Damaged, UserError) as error:
+            if newest() != step:  # A live run has replaced it.
+                continue
+            if not isinstance(error, Damaged):
+                raise
+            terminal.warn(f"checkpoint {step} is damaged: {error}")
+            damaged.append(step)
+            continue
+        if damaged:
+            terminal.warn(f"falling back to checkpoint {step}.")
+        return restored
+    if damaged:
+        raise UserError(f"every checkpoint in {folder} is damaged; restore one from a copy")
+    return None
+
+
+def restore(folder: epath.Path, step: int, abstract: Arrays) -> Restored:
+    """Tries a few times. Raises `Damaged` only if each try proves it, and else a `UserError`."""
+    path, proofs = folder / str(step), 0
+    for pause in (0, *PAUSES_SECONDS):
+        time.sleep(pause)
+        restored, proven, cause = None, False, None
+        try:
+            restored = _read(folder, step, abstract)
+        except Exception as error:  # Orbax and TensorStore raise many kinds.
+            proven, cause = damage.is_proof(error, path), damage.brief(error)
+        if not (cause := hosts.any_complaint(cause)) and restored:
+            sums, _ = checksums(restored.arrays)
+            if all(sums[name] == restored.notes["checksums"].get(name) for name in sums):
+                return restored
+            proven, cause = True, "its arrays do not match their checksums"
+        proofs += hosts.on_any(proven)
+    if proofs > len(PAUSES_SECONDS):
+        raise Damaged(cause)
+    raise UserError(
+        f"cannot read {path} ({cause}), and nothing was changed; run the command again, or if "
+        "this lasts, move that folder away to use the checkpoint before it"
+    )
+
+
+def set_aside(folder: epath.Path, after: int) -> None:
+    """Moves the damaged checkpoints that follow step `after` out of the way, deleting nothing."""
+    for step in (step for step in saved_steps(folder) if step > after):
+        storage.move(folder / str(step), folder.parent / "damaged" / f"{step}-{time.time_ns()}")
+
+
+def checksums(arrays: Arrays) -> tuple[dict[str, dict[str, int]], bool]:
+    """Each array's bits summed modulo 2^32, the same on any mesh, and whether all are finite."""
+    with jax.set_mesh(None):
+        sums, finite = jax.device_get(_inspect(arrays))
+    return jax.tree.map(int, sums), bool(finite)
+
+
+def sealed(notes: dict[str, Any]) -> dict[str, Any]:
+    """`notes` with a checksum of their own."""
+    return notes | {SEAL: storage.seal(notes, SEAL)}
+
+
+def for_orbax(folder: epath.Path) -> epath.Path:
+    """Orbax puts paths into globs and URLs unescaped, so it gets a plain link to any other."""
+    if storage.is_remote(folder) or not re.search(r"[][*?#%|\\]", str(folder)):
+        return folder
+    link = runtime.cache_folder() / "links" / hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
+    link.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(folder.parent)
+    return epath.Path(link, folder.name)
+
+
+def _read(folder: epath.Path, step: int, abstract: Arrays) -> Restored:
+    """Each host reads its own shards and waits for no other, so that one's failure hangs none."""
+    path = for_orbax(folder) / str(step)
+    notes = json.loads((path / "notes" / "metadata").read_bytes())
+    if not _are_sound(notes):
+        raise Damaged("its notes do not match their checksum")
+    for name, item in abstract.items():
+        _check_index(path / name, notes["checksums"].get(name, item))
+    with jax.set_mesh(None):
+        arrays = {
+            name: _handler().restore(path / name, args=ocp.args.StandardRestore(item))
+            for name, item in abstract.items()
+        }
+    return Restored(step, arrays, notes)
+
+
+def _are_sound(notes: Any) -> bool:
+    if notes.keys() != {"schedule", "checksums"}:
+        return notes == sealed(notes)
+    # The first release did not seal them, but until a run is extended they hold its rate twice.
+    schedule = notes["schedule"]
+    return schedule["start"] != schedule["warmup"] or schedule["start_rate"] == schedule["peak"]
+
+
+def _check_index(item: epath.Path, written: dict[str, Any]) -> None:
+    """Orbax's list of an item's arrays has no checksum, but the notes list them too."""
+    index = json.loads((item / "_METADATA").read_bytes())
+    if index.get("tree_metadata", {}).keys() != {str((name,)) for name in written}:
+        raise Damaged(f"the index of its {item.name} lists other arrays than were saved")
+
+
+def _handler() -> ocp.StandardCheckpointHandler:
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(me, {me}, f"restore-{me}")
+    return ocp.StandardCheckpointHandler(multiprocessing_options=alone)
+
+
+@jax.jit
+def _inspect(arrays: Arrays) -> tuple[Arrays, jax.Array]:
+    bits = functools.partial(jax.lax.bitcast_convert_type, new_dtype=jnp.uint32)
+    sums = jax.tree.map(lambda x: bits(x).sum(dtype=jnp.uint32), arrays)
+    return sums, jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(arrays)]).all()

@@ -1,0 +1,152 @@
+"""Position-wise layers. Weights are float32 and carry their logical axes as metadata."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from based_jax.nn.axes import Axes, constrain
+
+INIT_STD = 0.02
+
+
+def parameter(value: jax.Array, axes: Axes = (), *, decayed: bool = True) -> nnx.Param:
+    """A weight, with its logical axes and whether weight decay applies to it."""
+    return nnx.Param(value.astype(jnp.float32), axes=tuple(axes), decayed=decayed)
+
+
+def constant(value: jax.Array) -> nnx.Param:
+    """An array that is drawn once and stored with the weights. Read it through `stop_gradient`."""
+    return nnx.Param(value.astype(jnp.float32), axes=(), decayed=False, constant=True)
+
+
+def step_bias(rngs: nnx.Rngs, size: int) -> nnx.Param:
+    """Mamba's: a bias whose softplus is log-uniform between 0.001 and 0.1."""
+    step = 0.01 * 10 ** uniform(rngs, (size,), 1)
+    return parameter(jnp.log(jnp.expm1(step)), decayed=False)
+
+
+def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float = INIT_STD) -> jax.Array:
+    return std * jax.random.normal(rngs.params(), shape, jnp.float32)
+
+
+def uniform(rngs: nnx.Rngs, shape: tuple[int, ...], bound: float) -> jax.Array:
+    return jax.random.uniform(rngs.params(), shape, jnp.float32, -bound, bound)
+
+
+def precision_for(dtype: DTypeLike) -> str | None:
+    """Float32 means float32: by default accelerators would round the operands."""
+    return "highest" if jnp.dtype(dtype) == jnp.float32 else None
+
+
+@jax.custom_vjp
+def _project(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return jnp.matmul(x, kernel, precision=precision_for(x.dtype))
+
+
+def _project_backward(saved: tuple, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Autodiff forms the kernel's gradient transposed, and XLA on a CPU then transposes `dy`."""
+    x, kernel = saved
+    tokens, precision = tuple(range(x.ndim - 1)), precision_for(x.dtype)
+    d_kernel = jax.lax.dot_general(x, dy, ((tokens, tokens), ((), ())), precision)
+    return jnp.matmul(dy, kernel.T, precision=precision), d_kernel
+
+
+_project.defvjp(lambda x, kernel: (_project(x, kernel), (x, kernel)), _project_backward)
+
+
+class Dense(nnx.Module):
+    """x @ kernel + bias, computed in `dtype`.
+
+    The kernel starts normal with `std`, or if that is given, uniform within fan_in_scale/√inputs.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        axes: tuple[str | None, str | None],
+        *,
+        bias: bool = False,
+        std: float = INIT_STD,
+        fan_in_scale: float | None = None,
+        dtype: DTypeLike,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.dtype = jnp.dtype(dtype)
+        self.output_axis = None if axes[1] == "embed" else axes[1]
+        if fan_in_scale is None:
+            self.kernel = parameter(normal(rngs, (inputs, outputs), std), axes)
+        else:
+            self.kernel = parameter(
+                uniform(rngs, (inputs, outputs), fan_in_scale / inputs**0.5), axes
+            )
+        self.bias = parameter(jnp.zeros(outputs), axes[1:], decayed=False) if bias else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = _project(x.astype(self.dtype), self.kernel[...].astype(self.dtype))
+        if self.bias is not None:
+            y += self.bias[...].astype(self.dtype)
+        return constrain(y, "batch", "time", self.output_axis) if y.ndim == 3 else y
+
+
+class RMSNorm(nnx.Module):
+    """gain ⊙ x / √(mean(x²) + ε), in float32."""
+
+    def __init__(self, width: int, epsilon: float) -> None:
+        self.epsilon = epsilon
+        self.gain = parameter(jnp.ones(width))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x.astype(jnp.float32)
+        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.epsilon) * self.gain[...]
+
+
+class LayerNorm(RMSNorm):
+    """`RMSNorm` of x less its mean, plus a bias."""
+
+    def __init__(self, width: int, epsilon: float) -> None:
+        super().__init__(width, epsilon)
+        self.bias = parameter(jnp.zeros(width), decayed=False)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return super().__call__(x - x.mean(-1, keepdims=True, dtype=jnp.float32)) + self.bias[...]
+
+
+NORMS = {"rms": RMSNorm, "layer": LayerNorm}
+
+
+def dropout(x: jax.Array, rate: float, key: jax.Array | None, site: int) -> jax.Array:
+    """Does nothing without a key. Each `site` draws its own mask from it."""
+    if key is None or not rate:
+        return x
+    kept = jax.random.bernoulli(jax.random.fold_in(key, site), 1 - rate, x.shape)
+    return jnp.where(kept, x / (1 - rate), 0)
+
+
+@jax.checkpoint
+def silu_gated(value: jax.Array, gate: jax.Array) -> jax.Array:
+    """value ⊙ SiLU(gate). The backward pass makes the SiLU again, which beats storing it."""
+    return value * jax.nn.silu(gate)
+
+
+class SwiGLU(nnx.Module):
+    """out(value(x) ⊙ SiLU(gate(x)))."""
+
+    def __init__(
+        self, width: int, hidden: int, *, output_std: float, dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
+        self.value = Dense(width, hidden, ("embed", "hidden"), dtype=dtype, rngs=rngs)
+        self.gate = Dense(width, hidden, ("embed", "hidden"), dtype=dtype, rngs=rngs)
+        self.out = Dense(hidden, width, ("hidden", "embed"), std=output_std, dtype=dtype, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.out(silu_gated(self.value(x), self.gate(x)))
+
+
+def split_heads(x: jax.Array, heads: int) -> jax.Array:
+    return x.reshape(*x.shape[:-1], heads, -1)
+
+
+def merge_heads(x: jax.Array) -> jax.Array:
+    return x.reshape(*x.shape[:-2], -1)

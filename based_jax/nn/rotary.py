@@ -1,0 +1,24 @@
+"""Rotary positions."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def rotate(x: jax.Array, position: jax.Array, rotary_dim: int, base: float) -> jax.Array:
+    """Turns coordinate p of each head with coordinate p + n, for n = ⌈rotary_dim / 2⌉."""
+    angle = _angles(position[..., None, None], base ** (-np.arange(0, rotary_dim, 2) / rotary_dim))
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    a, b, rest = jnp.split(x, [angle.shape[-1], 2 * angle.shape[-1]], axis=-1)
+    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1).astype(x.dtype)
+
+
+def _angles(position: jax.Array, frequencies: np.ndarray) -> jax.Array:
+    """position · frequencies modulo 2π, as exact far into a document as at its start.
+
+    Counted in 2^-32 of a turn, an angle is an integer whose overflow drops the whole turns.
+    """
+    tick = 2 * np.pi / 2**32
+    ticks, rest = np.divmod(frequencies, tick)
+    whole = jnp.asarray(position, jnp.int32) * ticks.astype(np.int32)
+    return whole * np.float32(tick) + position * rest.astype(np.float32)

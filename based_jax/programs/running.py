@@ -1,0 +1,129 @@
+"""A program with absl flags: its help, its printed result, and a mistake as one line."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from absl import flags
+
+from based_jax.system import preemption, terminal
+from based_jax.system.tables import readable
+from pallas_kernels.errors import UserError
+
+MISTAKE = 2
+
+
+def run_program(
+    program: str,
+    summary: str,
+    define_flags: Callable[[flags.FlagValues], None],
+    run: Callable[[flags.FlagValues], dict[str, Any]],
+    args: Sequence[str],
+    operand: str | None = None,
+) -> int:
+    """Parses `args`, runs, and prints the result. A user's mistake is one line and status 2.
+
+    `operand` is a flag whose value may be given without its name.
+    """
+    values = flags.FlagValues()
+    define_flags(values)
+    flags.DEFINE_bool("json", False, "Print the result as one JSON object.", flag_values=values)
+    if {"--help", "-h"} & set(args):
+        usage = f"{program} {operand.upper()}" if operand else program
+        print(f"usage: {usage} [flags]\n\n{summary}\n")
+        for flag in (values[name] for name in values):
+            default = f" Default: {flag.default}." if flag.default else ""
+            text = f"--{flag.name}: {flag.help.split(';' + chr(10))[0]}{default}"
+            print(flags.text_wrap(text, 100, indent=" " * 6, firstline_indent="  "))
+        return 0
+    try:
+        extra = values([program, *_one_override_a_flag(args, values)])[1:]
+        if operand and values[operand].value is None:
+            if not extra:
+                raise flags.Error(f"give a {operand}")
+            values[operand].parse(extra.pop(0))
+        if extra:
+            raise flags.Error(f"unexpected argument {extra[0]!r}")
+    except flags.Error as error:
+        return fail(program, f"{str(error).rstrip('.')}; see {program} --help")
+
+    # Of several hosts none may die alone, however early the signal. One alone has nothing to lose.
+    several = "preempted_status" in values and (values.cluster or values.coordinator)
+    with preemption.listening() if several else contextlib.nullcontext():
+        return _run(program, run, values)
+
+
+def _run(
+    program: str, run: Callable[[flags.FlagValues], dict[str, Any]], values: flags.FlagValues
+) -> int:
+    import jax
+
+    from based_jax.system import cluster, hosts, runtime, storage
+
+    runtime.configure()
+    stops = preemption.stops()
+    try:
+        with _output_reserved(), jax.enable_x64(False):
+            result = run(values)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if (message := _as_mistake(error)) is None:
+            raise
+        status = fail(program, message)
+        return cluster.abandon(status) if jax.distributed.is_initialized() else status
+    if hosts.is_first():
+        text = json.dumps(storage.finite(result)) if values.json else readable(result)
+        # A model's text is left as it is for a file or a pipe.
+        print(text if "text" in result and not sys.stdout.isatty() else terminal.printable(text))
+    if preemption.stops() > stops and "preempted_status" in values:
+        return values.preempted_status
+    return int(hosts.is_first() and result.get("ok") is False)
+
+
+def _as_mistake(error: Exception) -> str | None:
+    """What to tell the user, unless the fault is ours and deserves its traceback."""
+    from based_jax.system import storage
+
+    if isinstance(error, FileExistsError | NotADirectoryError) and error.filename:
+        return f"cannot make the folder {error.filename}: a file is in the way"
+    if isinstance(error, (UserError, *storage.failures())):
+        return str(error) or repr(error)
+    if isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)):
+        return (
+            f"out of memory ({str(error)[:120]}); use a smaller batch, length or model, "
+            "or in training raise train.microbatches"
+        )
+    return None
+
+
+def _one_override_a_flag(args: Sequence[str], values: flags.FlagValues) -> Iterator[str]:
+    """absl takes one value a flag, so `--set a=1 b=2` becomes `--set a=1 --set=b=2`."""
+    setting = is_value = False
+    for arg in args:
+        name = arg.lstrip("-") if arg.startswith("-") and not is_value else ""
+        yield f"--set={arg}" if setting and "=" in arg and not (name or is_value) else arg
+        setting |= name.partition("=")[0] == "set"
+        is_value = name in values and not values[name].boolean
+
+
+@contextlib.contextmanager
+def _output_reserved() -> Iterator[None]:
+    """Sends what libraries print, as Gloo does from C++, to standard error."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def fail(program: str, message: str) -> int:
+    print(f"{program}: {terminal.printable(' '.join(message.split()))}", file=sys.stderr)
+    return MISTAKE

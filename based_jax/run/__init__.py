@@ -1,1 +1,0 @@
-"""What a run leaves on disk, for both training and loading."""

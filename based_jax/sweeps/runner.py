@@ -1,0 +1,192 @@
+"""Runs a sweep: each point at every rate on the first seed, then at the best on the others."""
+
+import contextlib
+import dataclasses
+import itertools
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+from etils import epath
+
+from based_jax.checkpoints.restoring import Diverged
+from based_jax.checkpoints.run_folder import RunFolder
+from based_jax.config.loading import to_fields
+from based_jax.config.schema import Config
+from based_jax.data.protocol import TrainingData
+from based_jax.evaluation.held_out import held_out_scores
+from based_jax.model.language_model import LanguageModel
+from based_jax.sweeps.ledger import Ledger
+from based_jax.sweeps.rows import Row, best_rate, check_own_rows
+from based_jax.sweeps.together import train_together
+from based_jax.system import hosts, preemption
+from based_jax.system.mesh import make_mesh
+from based_jax.system.preemption import Preempted
+from based_jax.training.loop import sitting
+from based_jax.training.metrics import Work
+from based_jax.training.step import Trainer, with_trial
+from pallas_kernels.errors import UserError
+
+Together = Literal["auto", "yes", "no"]
+Scorer = Callable[..., dict[str, Any]]
+"""Called as `held_out_scores` is."""
+
+
+class Point(NamedTuple):
+    """A config, and the labels that tell it from the others. If `once`, it gets one seed only."""
+
+    labels: dict[str, Any]
+    config: Config
+    once: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """Points to compare.
+
+    Attributes:
+        rates: the learning rates to choose among; each point's own if empty.
+        seeds: each sets both `train.seed` and `data.seed`.
+        score: measures a finished model.
+    """
+
+    points: Sequence[Point]
+    rates: Sequence[float] = ()
+    seeds: Sequence[int] = (0,)
+    score: Scorer = held_out_scores
+
+    def __post_init__(self) -> None:
+        names = [repr(point.labels) for point in self.points]
+        for name, values in ("seeds", self.seeds), ("rates", self.rates), ("points", names):
+            if len(set(values)) < len(values):
+                raise UserError(f"two of the sweep's {name} are the same; drop one")
+        if not self.seeds or not self.points:
+            raise UserError("a sweep needs at least one config and one seed")
+
+    def run(
+        self, workdir: epath.Path, index: int = 0, count: int = 1, together: Together = "auto"
+    ) -> tuple[list[Row], bool]:
+        """Does what is left of share `index` of `count`.
+
+        `together` trains a point's rates, and then its seeds, as one `vmap`.
+        Returns the rows of all shares so far, and whether the whole sweep is finished.
+        """
+        if not 0 <= index < count:
+            raise UserError(f"the index must be below the count ({count}), not {index}")
+        hosts.on_first(lambda: check_own_rows(workdir))
+        points = self.points
+        ledger = Ledger(workdir, [point.config for point in points])
+        # Other machines' points too, since their rows will be compared with ours.
+        missing = [self._missing(point, ledger) for point in points]
+        mine = list(itertools.compress(points[index::count], missing[index::count]))
+        # Built first, so that a mistake in the last point does not show hours in.
+        trainers = [self._checked(point, ledger, together) for point in mine]
+        with preemption.listening(), contextlib.suppress(Preempted):
+            for point in mine:
+                trainer = trainers.pop(0)
+                while configs := self._missing(point, ledger):
+                    for config, row in self._train(trainer, configs, ledger, together):
+                        ledger.add(config, row := {"point": point.labels} | row)
+                        _announce(row)
+                jax.clear_caches()  # A long sweep would otherwise keep every executable.
+        ledger.read()
+        rows = [
+            found | {"point": point.labels}
+            for point in points
+            for config in self._plan(point, ledger)
+            if (found := ledger.row(config))
+        ]
+        return rows, not any(self._missing(point, ledger) for point in points)
+
+    def _plan(self, point: Point, ledger: Ledger) -> list[Config]:
+        """The point's runs, as far as the finished ones determine them."""
+        rates = self.rates or [point.config.optimizer.learning_rate]
+        search = [with_trial(point.config, rate, self.seeds[0]) for rate in rates]
+        rows = list(filter(None, map(ledger.row, search)))
+        if point.once or len(rows) < len(search):
+            return search
+        return search + [with_trial(point.config, best_rate(rows), seed) for seed in self.seeds[1:]]
+
+    def _missing(self, point: Point, ledger: Ledger) -> list[Config]:
+        return [config for config in self._plan(point, ledger) if ledger.row(config) is None]
+
+    def _checked(self, point: Point, ledger: Ledger, together: Together) -> Trainer:
+        config, mesh = point.config, make_mesh(point.config.mesh)
+        data = ledger.open_data(config)
+        if "validation" not in data.checksums:
+            raise UserError("a sweep compares runs on held-out text; give --eval_data")
+        if together == "yes" and not _can_batch(config, mesh.size):
+            raise UserError("only new models on a task and one device train together; set it to no")
+        ledger.contents(config, data)
+        return Trainer(config, mesh)
+
+    def _train(
+        self, trainer: Trainer, configs: list[Config], ledger: Ledger, wanted: Together
+    ) -> Iterator[tuple[Config, Row]]:
+        # One run keeps a CPU busy, so there it gains too little to give up the checkpoints.
+        wins = jax.default_backend() != "cpu" and _can_batch(configs[0], trainer.mesh.size)
+        together = len(configs) > 1 and {"auto": wins, "yes": True, "no": False}[wanted]
+        for group in [configs] if together else [[config] for config in configs]:
+            hosts.give_way()
+            start = time.perf_counter()
+            runs = [(trainer.serving(config), ledger.open_data(config)) for config in group]
+            notes: Row = {"contents": ledger.contents(group[0], runs[0][1])}
+            if together:
+                ends = train_together(runs)
+            else:
+                folder = ledger.run_folder(group[0])
+                ends, notes = [_alone(*runs[0], folder)], notes | {"run": folder.path.name}
+            seconds = (time.perf_counter() - start) / len(group)
+            for (member, data), (model, steps) in zip(runs, ends, strict=True):
+                row = self._row(member, data, model, steps)
+                yield member.config, row | notes | {"seconds": seconds}
+
+    def _row(
+        self, trainer: Trainer, data: TrainingData, model: LanguageModel | None, steps: int
+    ) -> Row:
+        config, blueprint = trainer.config, trainer.blueprint
+        scores = {
+            split: model and self.score(model, data, split, trainer.mesh, config.train)
+            for split in ("validation", "test")
+        }
+        return {
+            "learning_rate": config.optimizer.learning_rate,
+            "seed": config.train.seed,
+            "status": "diverged" if model is None else "finished",
+            "steps": steps,
+            "flops": Work(blueprint, data, config.train.batch_size).through(steps)[1],
+            "layers": list(config.model.layer_names),
+            "parameters": blueprint.parameters,
+            "state_bytes": sum(blueprint.state_bytes(data.longest_test)),
+            "state_length": data.longest_test,
+            **scores,
+            "fingerprints": data.fingerprints,
+            "config": to_fields(config),
+        }
+
+
+def _can_batch(config: Config, devices: int) -> bool:
+    return config.task is not None and devices == 1 and config.train.init_from is None
+
+
+def _alone(
+    trainer: Trainer, data: TrainingData, folder: RunFolder
+) -> tuple[LanguageModel | None, int]:
+    """An ordinary run in a folder of its own, so it resumes from its checkpoints too."""
+    try:
+        model, report = sitting(trainer, data, folder)
+    except Diverged as error:
+        return None, error.step
+    if not report["finished"]:
+        raise Preempted
+    return model, report["step"]
+
+
+def _announce(row: Row) -> None:
+    scores = row["validation"] or {}
+    told = [f"{key} {scores[key]:.3f}" for key in ("accuracy", "loss") if key in scores]
+    trial = f"rate {row['learning_rate']:g}, seed {row['seed']}"
+    if hosts.is_first():
+        print(*row["point"].values(), f"{trial}: {', '.join(told) or 'diverged'}", file=sys.stderr)

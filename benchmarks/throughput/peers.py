@@ -1,0 +1,104 @@
+"""Other people's attention, as functions of q, k and v in [batch, time, heads, dim]."""
+
+import functools
+import importlib.util
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.throughput.timing import Row
+
+
+def authors_quadratic(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """The formula that the authors' code runs by default: 273 features, and every pair."""
+
+    def features(x: jax.Array) -> jax.Array:
+        x = x * x.shape[-1] ** -0.25
+        outer = (x[..., :, None] * x[..., None, :]).reshape(*x.shape[:-1], -1) * 0.5**0.5
+        return jnp.concatenate([jnp.ones_like(x[..., :1]), x, outer], axis=-1)
+
+    q, k = features(q), features(k)
+    numerator = jnp.einsum("bhij,bjhv->bihv", jnp.tril(jnp.einsum("bihf,bjhf->bhij", q, k)), v)
+    return numerator / ((q * k.cumsum(axis=1)).sum(axis=-1, keepdims=True) + 1e-12)
+
+
+def jax_softmax(q: jax.Array, k: jax.Array, v: jax.Array, *, window: int | None) -> jax.Array:
+    reach = None if window is None else (window - 1, 0)
+    on_gpu = jax.default_backend() == "gpu"
+    return jax.nn.dot_product_attention(
+        q, k, v, is_causal=True, local_window_size=reach, implementation="cudnn" if on_gpu else None
+    )
+
+
+def torch_peers(operation: str) -> dict[str, Callable[..., Any]]:
+    """Those that are installed and can run on JAX's device."""
+    if importlib.util.find_spec("torch") is None or jax.default_backend() == "tpu":
+        return {}
+    import torch
+
+    on_gpu = jax.default_backend() == "gpu"
+    if on_gpu and not torch.cuda.is_available():
+        return {}
+    if operation == "full":
+        return {"PyTorch fused softmax": _torch_softmax}
+    if operation != "taylor" or not on_gpu or importlib.util.find_spec("fla") is None:
+        return {}
+    from fla.ops.based import fused_chunk_based, parallel_based
+
+    return {
+        "flash-linear-attention chunk": functools.partial(fused_chunk_based, use_norm=True),
+        "flash-linear-attention parallel": functools.partial(parallel_based, use_norm=True),
+    }
+
+
+class TorchCall:
+    """A PyTorch function on copies of JAX's arrays. Its first call counts as compiling."""
+
+    def __init__(self, function: Callable[..., Any], arrays: list, gradient: bool) -> None:
+        import torch
+
+        self._torch, self._function, self._gradient = torch, function, gradient
+        self._on_gpu = jax.default_backend() == "gpu"
+        device = "cuda" if self._on_gpu else "cpu"
+        *self._qkv, self._d_out = (
+            torch.from_numpy(np.array(x, np.float32)).to(device, getattr(torch, x.dtype.name))
+            for x in arrays
+        )
+        for x in self._qkv:
+            x.requires_grad_(gradient)
+
+    def launch(self) -> list[Any]:
+        out = self._function(*self._qkv)
+        if not self._gradient:
+            return [out]
+        return [out, *self._torch.autograd.grad(out, self._qkv, self._d_out)]
+
+    def wait(self, result: Any) -> None:
+        if self._on_gpu:
+            self._torch.cuda.synchronize()
+
+    def first_call(self) -> tuple[Callable[[Any], list[np.ndarray]], Row]:
+        """A reader of the results, and the call's figures. PyTorch counts memory only on a GPU."""
+        if self._on_gpu:
+            self._torch.cuda.reset_peak_memory_stats()
+        start = time.perf_counter()
+        results = self.launch()
+        self.wait(results)
+        seconds = time.perf_counter() - start
+        peak = self._torch.cuda.max_memory_allocated() if self._on_gpu else None
+
+        def read(index: Any) -> list[np.ndarray]:
+            return [x.detach()[index].float().cpu().numpy() for x in results]
+
+        return read, {"compile_s": seconds, "peak_bytes": peak}
+
+
+def _torch_softmax(q: Any, k: Any, v: Any) -> Any:
+    from torch.nn.functional import scaled_dot_product_attention
+
+    heads_first = (x.transpose(1, 2) for x in (q, k, v))
+    return scaled_dot_product_attention(*heads_first, is_causal=True).transpose(1, 2)
