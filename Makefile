@@ -21,7 +21,7 @@ demo: install
 install: $(UV)
 	UV_PROJECT_ENVIRONMENT=$(VENV) $(SYNC) --inexact $(EXTRAS)
 
-test test-slow test-sharded test-bucket: EXTRAS = --extra eval
+test test-slow test-sharded test-bucket: EXTRAS = --extra eval --extra wandb
 
 test: install
 	$(BIN)/pytest -n $(WORKERS)

@@ -44,7 +44,7 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     preset, overrides = SCALES[values.scale]
     config = load_config(preset, [*overrides, "train.eval_tokens=null"])
     data = dataclasses.replace(config.data, train=(values.data,), eval=(values.eval_data,))
-    result = train(dataclasses.replace(config, data=data), workdir / "run")
+    result = train(dataclasses.replace(config, data=data), workdir / "run").metrics
 
     tokenizer = load_tokenizer(workdir / "run")
     sources = (open_source(paths, tokenizer) for paths in (data.train, data.eval))

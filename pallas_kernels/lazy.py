@@ -5,13 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 
-def exports(package: str, homes: Mapping[str, Sequence[str]]) -> tuple[Callable, Callable]:
+def exports(
+    package: str, homes: Mapping[str, Sequence[str]], submodules: Sequence[str] = ()
+) -> tuple[Callable, Callable]:
     """A package's `__getattr__` and `__dir__`, from the names that each of its modules gives."""
     modules = {name: f"{package}.{home}" for home, names in homes.items() for name in names}
 
     def attribute(name: str) -> Any:
+        if name in submodules:
+            return importlib.import_module(f"{package}.{name}")
         if name not in modules:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         return getattr(importlib.import_module(modules[name]), name)
 
-    return attribute, lambda: list(modules)
+    return attribute, lambda: [*modules, *submodules]

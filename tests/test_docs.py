@@ -26,12 +26,14 @@ def run_examples(page, folder):
         "models.md",
         "sweeps.md",
         "hierarchy.md",
+        "python.md",
         "reuse.md",
         pytest.param("reuse.md", marks=pytest.mark.sharded, id="on eight devices"),
     ],
 )
 def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
     run_examples(ROOT / "docs" / name, tmp_path)
 
 

@@ -15,6 +15,7 @@ from based_jax.sweeps.identity import run_id
 from based_jax.sweeps.rows import read_rows
 from pallas_kernels.errors import UserError
 from tests.cli.commands import based, metrics, mistake
+from tests.training.small_runs import arrays, changed, stored_names
 
 STORED = pathlib.Path(__file__).parent / "formats" / "v1"
 PROMPT = np.array([list(b"the quick brown fox")])
@@ -38,6 +39,17 @@ def test_a_run_goes_on_as_it_would_have(stored):
     based("train", "--config=run/config.yaml", "--workdir=run", "--set=train.steps=6")
     want = json.loads((stored / "run_losses.json").read_text())
     assert [row["loss"] for row in metrics(stored / "run")] == pytest.approx(want, rel=1e-5)
+
+
+def test_a_run_with_moments_for_a_variable_that_is_no_parameter_goes_on(stored, monkeypatch):
+    monkeypatch.syspath_prepend(stored)
+    name, before = "blocks.0.mixer.scale", based_jax.load("buffered_run")
+    assert name in stored_names(stored / "buffered_run", "mean")
+    assert based("verify", "buffered_run")["ok"]
+    config = based_jax.load_config("buffered_run/config.yaml", ["train.steps=4"])
+    moved = changed(before, based_jax.train(config, "buffered_run").model)
+    assert moved == stored_names(stored / "buffered_run", "mean") == arrays(before).keys() - {name}
+    assert [row["step"] for row in metrics(stored / "buffered_run")] == [1, 2, 3, 4]
 
 
 def test_a_token_store_holds_its_documents(stored):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import weakref
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from based_jax.config.schema import Config, DataConfig
 from based_jax.data import tokenizers
 from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import LanguageModel
+from based_jax.model.lora import Adapted
 from based_jax.model.weights import Blueprint
 from based_jax.system import terminal
 from pallas_kernels.errors import UserError
@@ -25,11 +27,32 @@ ComputeType = Literal["float32", "bfloat16"]
 
 
 class Stored(NamedTuple):
-    """A model, how it expects its text to be cut, and if it is from a run, that run's config."""
+    """A model, how it expects its text to be cut, its run's config, and where it was stored."""
 
     model: LanguageModel
     data: DataConfig
     run: Config | None = None
+    source: str | None = None
+
+
+_origins: weakref.WeakKeyDictionary[LanguageModel, tuple] = weakref.WeakKeyDictionary()
+
+
+def remembered(stored: Stored) -> Stored:
+    """Notes what came with a model. As an attribute it would change the model's pytree."""
+    _origins[stored.model] = stored[1:]
+    return stored
+
+
+def origin_of(model: LanguageModel) -> Stored:
+    """What came with a model that `load` or `train` gave, or the defaults for any other."""
+    length = min(DataConfig.length, model.config.learned_positions or DataConfig.length)
+    return Stored(model, *_origins.get(model, (DataConfig(length=length),)))
+
+
+def of_run(model: LanguageModel, config: Config, folder: os.PathLike) -> Stored:
+    data = dataclasses.replace(config.data, length=config.length, tokenizer=str(folder))
+    return Stored(model, data, dataclasses.replace(config, data=data), str(folder))
 
 
 def load(
@@ -84,21 +107,35 @@ def load_stored(
         in_use = jax.sharding.get_mesh()
         mesh = Mesh(jax.local_devices()[:1], ("device",)) if in_use.empty else in_use
     with jax.set_mesh(None):  # The caller's own may hold other devices.
-        return _load(CheckpointFiles(source), dtype, mesh)
+        return remembered(_load(CheckpointFiles(source), dtype, mesh))
+
+
+def model_config(source: Source) -> ModelConfig:
+    """That of what `load` would give, with nothing put on a device."""
+    files = CheckpointFiles(source)
+    if _is_run(files):
+        from based_jax.checkpoints.run_folder import RunFolder
+
+        return RunFolder(files.folder).read_config().model.with_kernels("auto")
+    return (export.read_config if "format" in files.config() else _convert)(files)[0]
+
+
+def _is_run(files: CheckpointFiles) -> bool:
+    return not files.on_hub and files.find("run.json") is not None
 
 
 def _load(files: CheckpointFiles, dtype: ComputeType | None, mesh: Mesh) -> Stored:
-    if not files.on_hub and files.find("run.json"):
+    if _is_run(files):
         return _load_run(files, dtype, mesh)
     if "format" in files.config():
         (config, data), weights = export.read_config(files), files.tensors()
     else:
         (config, weights), data = _convert(files), DataConfig()
-    blueprint = _blueprint(config, dtype)
+    blueprint = Blueprint(dataclasses.replace(config, dtype=dtype or config.dtype))
     blueprint.check(weights, files.source)
-    shardings = blueprint.shardings(mesh)
-    placed = {name: _place(weights.pop(name), shardings[name]) for name in shardings}
-    return Stored(blueprint.build(placed), data)
+    placed = {n: _place(weights.pop(n), like) for n, like in blueprint.abstract(mesh).items()}
+    source = files.source if files.on_hub else str(files.folder)
+    return Stored(blueprint.build(placed), data, None, source)
 
 
 def _convert(files: CheckpointFiles) -> tuple[ModelConfig, dict[str, np.ndarray]]:
@@ -130,25 +167,15 @@ def _load_run(files: CheckpointFiles, dtype: ComputeType | None, mesh: Mesh) -> 
     run = RunFolder(files.folder)
     config = run.read_config()
     # The choice of kernels belongs to the machine that trained it.
-    blueprint = _blueprint(config.model.with_kernels("auto"), dtype)
-    abstract = {
-        name: jax.ShapeDtypeStruct(blueprint.shapes[name].shape, np.float32, sharding=sharding)
-        for name, sharding in blueprint.shardings(mesh).items()
-    }
-    restored = restore_newest(run.checkpoints, {"weights": abstract})
+    model = dataclasses.replace(config.model, dtype=dtype or config.model.dtype)
+    blueprint = Adapted(model.with_kernels("auto"), config.lora)
+    restored = restore_newest(run.checkpoints, {"weights": blueprint.abstract(mesh)})
     if restored is None:
         raise UserError(f"the run {files.source} has no checkpoint yet; train it further")
-    data = dataclasses.replace(config.data, length=config.length, tokenizer=str(run.path))
-    return Stored(
-        blueprint.build(restored.arrays["weights"]), data, dataclasses.replace(config, data=data)
-    )
+    return of_run(blueprint.build(restored.arrays["weights"]), config, run.path)
 
 
-def _blueprint(config: ModelConfig, dtype: ComputeType | None) -> Blueprint:
-    return Blueprint(dataclasses.replace(config, dtype=dtype or config.dtype))
-
-
-def _place(array: np.ndarray, sharding: Any) -> jax.Array:
+def _place(array: np.ndarray, like: Any) -> jax.Array:
     return jax.make_array_from_callback(
-        array.shape, sharding, lambda index: np.ascontiguousarray(array[index], np.float32)
+        array.shape, like.sharding, lambda index: np.asarray(array[index], like.dtype, order="C")
     )

@@ -1,12 +1,12 @@
 """Reading Orbax checkpoints, against sums of their bits. `saver` writes them."""
 
 import contextlib
-import functools
 import hashlib
 import json
 import os
 import re
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +21,8 @@ from pallas_kernels.errors import UserError
 
 Arrays = dict[str, dict[str, Any]]
 """Named items, each a flat dict of arrays, so that the weights can be read alone."""
+Wanted = Arrays | Callable[[dict[str, Any]], Arrays]
+"""The arrays to read, as shapes with shardings; or what gives them from a checkpoint's notes."""
 
 COMMIT_FILE = "commit_success.txt"
 SEAL = "crc32"
@@ -49,7 +51,7 @@ def saved_steps(folder: epath.Path) -> list[int]:
     return sorted(steps)
 
 
-def restore_newest(folder: epath.Path, abstract: Arrays) -> Restored | None:
+def restore_newest(folder: epath.Path, abstract: Wanted) -> Restored | None:
     """The newest sound checkpoint, laid out as `abstract`. Only reads, so a run may be live."""
     damaged: list[int] = []
 
@@ -75,7 +77,7 @@ def restore_newest(folder: epath.Path, abstract: Arrays) -> Restored | None:
     return None
 
 
-def restore(folder: epath.Path, step: int, abstract: Arrays) -> Restored:
+def restore(folder: epath.Path, step: int, abstract: Wanted) -> Restored:
     """Tries a few times. Raises `Damaged` only if each try proves it, and else a `UserError`."""
     path, proofs = folder / str(step), 0
     for pause in (0, *PAUSES_SECONDS):
@@ -105,11 +107,16 @@ def set_aside(folder: epath.Path, after: int) -> None:
         storage.move(folder / str(step), folder.parent / "damaged" / f"{step}-{time.time_ns()}")
 
 
-def checksums(arrays: Arrays) -> tuple[dict[str, dict[str, int]], bool]:
-    """Each array's bits summed modulo 2^32, the same on any mesh, and whether all are finite."""
+def checksums(arrays: Arrays) -> tuple[dict[str, dict[str, int]], Arrays]:
+    """Each array's bits summed modulo 2^32, the same on any mesh, and whether it is finite."""
     with jax.set_mesh(None):
         sums, finite = jax.device_get(_inspect(arrays))
-    return jax.tree.map(int, sums), bool(finite)
+    return jax.tree.map(int, sums), finite
+
+
+def layout(arrays: Arrays) -> Arrays:
+    """Each array's shape and type, for the notes."""
+    return jax.tree.map(lambda x: [list(x.shape), jnp.dtype(x.dtype).name], arrays)
 
 
 def sealed(notes: dict[str, Any]) -> dict[str, Any]:
@@ -128,12 +135,13 @@ def for_orbax(folder: epath.Path) -> epath.Path:
     return epath.Path(link, folder.name)
 
 
-def _read(folder: epath.Path, step: int, abstract: Arrays) -> Restored:
+def _read(folder: epath.Path, step: int, wanted: Wanted) -> Restored:
     """Each host reads its own shards and waits for no other, so that one's failure hangs none."""
     path = for_orbax(folder) / str(step)
     notes = json.loads((path / "notes" / "metadata").read_bytes())
     if not _are_sound(notes):
         raise Damaged("its notes do not match their checksum")
+    abstract = wanted(notes) if callable(wanted) else wanted
     for name, item in abstract.items():
         _check_index(path / name, notes["checksums"].get(name, item))
     with jax.set_mesh(None):
@@ -166,7 +174,14 @@ def _handler() -> ocp.StandardCheckpointHandler:
 
 
 @jax.jit
-def _inspect(arrays: Arrays) -> tuple[Arrays, jax.Array]:
-    bits = functools.partial(jax.lax.bitcast_convert_type, new_dtype=jnp.uint32)
-    sums = jax.tree.map(lambda x: bits(x).sum(dtype=jnp.uint32), arrays)
-    return sums, jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(arrays)]).all()
+def _inspect(arrays: Arrays) -> tuple[Arrays, Arrays]:
+    sums = jax.tree.map(lambda x: _bits(x).sum(dtype=jnp.uint32), arrays)
+    return sums, jax.tree.map(lambda x: jnp.isfinite(x).all(), arrays)
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    if jnp.iscomplexobj(x):
+        x = jnp.stack([x.real, x.imag])
+    if x.dtype == bool:
+        return x
+    return jax.lax.bitcast_convert_type(x, f"uint{8 * min(4, x.dtype.itemsize)}")

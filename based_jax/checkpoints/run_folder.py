@@ -16,6 +16,8 @@ from pallas_kernels.errors import UserError
 FORMAT, FORMAT_VERSION = "based-jax run", 1
 MANIFEST = "run.json"
 CONTENTS = own_files.RUN.split()
+Own = dict[str, list[str]]
+"""For an optimiser or objective given in Python: what its digest depends on, and the digest."""
 
 # What may change between sittings. Paths may too: their contents' fingerprints are compared.
 FREE_KEYS = (
@@ -39,6 +41,10 @@ FREE_KEYS = (
     "train.max_failures",
     "train.peak_teraflops",
     "train.init_from",
+    "train.branch_from",
+    "train.require_causal",
+    "train.wandb_project",
+    "distill.teacher",
 )
 
 
@@ -67,7 +73,7 @@ class RunFolder:
             )
         return config
 
-    def check_continues(self, config: Config, fingerprints: dict[str, str]) -> None:
+    def check_continues(self, config: Config, fingerprints: dict[str, str], own: Own) -> None:
         """Raises unless training here would continue the same run, or overwrite nothing."""
         present = {path.name for path in storage.children(self.path)}
         if MANIFEST not in present:
@@ -87,6 +93,7 @@ class RunFolder:
         if not isinstance(stored, dict):
             raise UserError(f"{self.path / MANIFEST} has lost its fingerprints; restore it")
         origin = {"tokenizer": before.data.tokenizer, "data": list(before.data.train) or "built in"}
+        origin["teacher"] = before.distill.teacher if before.distill else "none"
         old, new = _settings(before), _settings(config)
         differences = _differences(old, new, sorted(old.keys() | new.keys())) + [
             f"its {name} ({origin[name]}) had other contents"
@@ -98,16 +105,39 @@ class RunFolder:
                 f"cannot resume {self.path}: {', '.join(differences[:3])}; "
                 "undo the change, or use a new --workdir"
             )
-        if config.train.init_from != before.train.init_from:
-            terminal.warn("the run has begun, so train.init_from is not read.")
+        for key in "init_from", "branch_from":
+            if getattr(config.train, key) != getattr(before.train, key):
+                terminal.warn(f"the run has begun, so train.{key} is not read.")
+        self._check_own(manifest.get("own", {}), own)
+
+    def _check_own(self, then: Own, now: Own) -> None:
+        for name in sorted(then.keys() | now.keys()):
+            if name not in now or name not in then:
+                was = "was" if name in then else "was not"
+                raise UserError(
+                    f"cannot resume {self.path}: it {was} begun from Python with an {name} of your "
+                    "own; call `train` as it was called then, or use a new folder"
+                )
+            (versions, digest), (versions_now, digest_now) = then[name], now[name]
+            if versions == versions_now and digest != digest_now:
+                terminal.warn(
+                    f"the {name} is not the one that trained {self.path} so far; "
+                    "to compare the two, use a new folder."
+                )
 
     def record(
-        self, config: Config, tokenizer: tokenizers.Tokenizer, fingerprints: dict[str, str]
+        self,
+        config: Config,
+        tokenizer: tokenizers.Tokenizer,
+        fingerprints: dict[str, str],
+        own: Own,
     ) -> None:
         fields = to_fields(config)
         for split in "train", "eval", "test":  # In full, so that they hold from any directory.
             fields["data"][split] = [str(storage.resolve(p)) for p in fields["data"][split]]
-        manifest = {"fingerprints": fingerprints, "settings": _settings(config)}
+        manifest = {"fingerprints": fingerprints, "settings": _settings(config), "own": own}
+        if config.distill is not None and storage.resolve(config.distill.teacher).exists():
+            fields["distill"]["teacher"] = str(storage.resolve(config.distill.teacher))
         storage.write_manifest(self.path / MANIFEST, FORMAT, FORMAT_VERSION, manifest)
         storage.write_atomically(self.path / "config.yaml", yaml_text.to_yaml(fields))
         storage.write_atomically(self.path / tokenizers.FILE_NAME, tokenizer.to_json())

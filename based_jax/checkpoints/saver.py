@@ -1,6 +1,7 @@
 """Writing checkpoints in the background."""
 
 import time
+from collections.abc import Collection
 from concurrent.futures import Future
 from threading import Thread
 from typing import Any
@@ -30,9 +31,12 @@ class Saver:
         self._read_back = False
         hosts.on_first(self._remove_unfinished)
 
-    def save(self, step: int, arrays: Arrays, notes: dict[str, Any]) -> None:
+    def save(
+        self, step: int, arrays: Arrays, notes: dict[str, Any], trained: Collection[str]
+    ) -> None:
+        """Refuses `trained` weights, or their moments, that are not finite."""
         sums, finite = restoring.checksums(arrays)
-        if not finite:
+        if not all(ok for item in finite.values() for name, ok in item.items() if name in trained):
             raise Diverged(
                 step,
                 f"the weights or moments are not finite at step {step}, and were not saved; "
@@ -40,7 +44,7 @@ class Saver:
             )
         self.finish()
         items = {name: ocp.args.StandardSave(item) for name, item in arrays.items()}
-        notes = restoring.sealed({**notes, "checksums": sums})
+        notes = restoring.sealed({**notes, "checksums": sums, "layout": restoring.layout(arrays)})
         args = ocp.args.Composite(notes=ocp.args.JsonSave(notes), **items)
         self._writing = Future()
         try:

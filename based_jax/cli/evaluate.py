@@ -26,7 +26,7 @@ def define_flags(values: flags.FlagValues) -> None:
     for name, text in (
         ("recall", "Prompts and answers to score: JSONL, CSV or a SQuAD file."),
         ("text_field", "The key or column that holds the text."),
-        ("prompt_field", "That of --recall's prompt, if not `prompt` or `text`."),
+        ("prompt_field", "That of --recall's prompt; or that of --data's, to score completions."),
         ("answer_field", "That of its answer, if not `answer`, `answers` or `value`."),
         ("output", "A new folder for the results; with predictions and none given, one in evals/."),
     ):
@@ -42,10 +42,11 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> dict[str, Any]:
-    from based_jax.evaluation.api import Request, evaluate
+    from based_jax.evaluation.api import evaluate
+    from based_jax.evaluation.request import Request
 
     mesh, keys = options.read_mesh(values), Request.__dataclass_fields__
-    given = {key: values[key].value for key in keys if values[key].present}
+    given: Any = {key: values[key].value for key in keys if values[key].present}
     if not all(count.isdecimal() for count in values.shots):
         raise UserError(f"--shots looks like 0,1,5, not {','.join(values.shots)!r}")
     if bad := [entry for entry in values.task_data if not entry.partition("=")[2]]:

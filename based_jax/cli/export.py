@@ -25,7 +25,7 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
     from based_jax.model.hybrids import replace_mixers
     from based_jax.model.weights import Blueprint
 
-    model, data, _ = load_stored(
+    model, data, *_ = load_stored(
         values.checkpoint, dtype=values.dtype, mesh=options.read_mesh(values)
     )
     if values.replace:

@@ -24,4 +24,4 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
 
     config = options.with_data(values, options.read_config(values))
     options.connect_hosts(values)
-    return train(config, values.workdir, profile_step=values.profile_step)
+    return train(config, values.workdir, profile_step=values.profile_step).metrics

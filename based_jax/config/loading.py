@@ -19,6 +19,7 @@ from based_jax.system.mesh import MeshConfig
 from pallas_kernels.errors import UserError
 
 T = typing.TypeVar("T")
+Paths = str | os.PathLike | Sequence[str | os.PathLike]
 
 
 def load_config(source: str | os.PathLike, overrides: Sequence[str] = ()) -> Config:
@@ -32,6 +33,29 @@ def load_config(source: str | os.PathLike, overrides: Sequence[str] = ()) -> Con
     if not isinstance(fields, dict):
         raise UserError(f"{source} must hold sections such as `model:`; see `based describe`")
     return from_fields(Config, _overridden(_lower_keys(fields, source), overrides))
+
+
+def as_config(config: Config | str | os.PathLike) -> Config:
+    """What a caller gives in Python, checked and spelt as it would be from a file."""
+    if isinstance(config, str | os.PathLike):
+        return load_config(config)
+    if not isinstance(config, Config):
+        raise UserError(
+            f"the config must come from load_config, or be a preset's name or a YAML file; "
+            f"not a {type(config).__name__}"
+        )
+    return dataclasses.replace(from_fields(Config, to_fields(config)), model=config.model)
+
+
+def as_paths(paths: Paths) -> tuple[str, ...]:
+    listed: Any = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return tuple(os.fspath(path) for path in listed)
+
+
+def with_paths(config: Config, **splits: Paths) -> Config:
+    """`config`, with those of `data.train`, `data.eval` and `data.test` that are given."""
+    given: Any = {split: as_paths(paths) for split, paths in splits.items() if paths}
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, **given))
 
 
 def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
@@ -77,7 +101,9 @@ def to_fields(config: Any) -> Any:
         return {"kind": config.kind, **fields} if isinstance(config, tasks.Task) else fields
     if isinstance(config, Mapping):
         return {name: {"kind": mixer_for(m).kind, **to_fields(m)} for name, m in config.items()}
-    return list(config) if isinstance(config, tuple) else config
+    if isinstance(config, tuple | list):
+        return [os.fspath(x) if isinstance(x, os.PathLike) else x for x in config]
+    return os.fspath(config) if isinstance(config, os.PathLike) else config
 
 
 def _value(hint: Any, value: Any, key: str, may_import: bool) -> Any:

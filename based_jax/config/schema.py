@@ -7,6 +7,7 @@ from typing import Any, Literal
 from based_jax.common import checks
 from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import Remat
+from based_jax.model.lora import LoraConfig
 from based_jax.system.mesh import MeshConfig
 from based_jax.tasks.base import Task
 from pallas_kernels.errors import UserError
@@ -34,6 +35,8 @@ class DataConfig:
         seed: fixes the order of the sequences, or a task's examples.
         format: what `--format` sets: the format of the text, or the type of bare token ids.
             With `auto`, each file's name gives it.
+        prompt_field: the key or column that holds a prompt, which is read and never scored. The
+            loss is then on the completions alone, which `text_field` or `completion` holds.
     """
 
     train: tuple[str, ...] = ()
@@ -48,6 +51,7 @@ class DataConfig:
     isolate_documents: bool = False
     seed: int = 42
     format: Format = "auto"
+    prompt_field: str | None = None
 
     def __post_init__(self) -> None:
         checks.at_least(1, self, "length")
@@ -56,6 +60,8 @@ class DataConfig:
             raise UserError(f"classes must be two or more, all different; not {self.classes}")
         if not all(0 < weight < math.inf for weight in self.weights):
             raise UserError(f"weights must be positive, not {list(self.weights)}")
+        if self.prompt_field is not None and (self.classes or self.weights):
+            raise UserError("prompt_field goes with neither classes nor weights; drop one")
         checks.seed(self)
 
 
@@ -83,7 +89,7 @@ class ExamplesConfig:
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig:
-    """AdamW with a linear warm-up and a half cosine. The defaults are the paper's.
+    """The update rule and its rate. The defaults are the paper's: AdamW, and a half cosine.
 
     Attributes:
         learning_rate: the peak rate.
@@ -97,6 +103,12 @@ class OptimizerConfig:
         weight_decay: applied to all but the embedding and biases.
         decay_all: applies it to those too.
         clip_norm: the largest global norm of the gradient; unset for no clipping.
+        kind: `adamw`; or `muon`, which takes the projections' matrices and leaves the rest to
+            AdamW. Its updates are scaled to AdamW's usual size, so that one rate serves both.
+        momentum: the decay of Muon's momentum.
+        schedule: after the warm-up, `cosine`; or `wsd`, which holds the peak and then falls in a
+            line.
+        decay_steps: the length of that fall; a fifth of `train.steps` if unset.
     """
 
     learning_rate: float = 8e-4
@@ -110,13 +122,21 @@ class OptimizerConfig:
     weight_decay: float = 0.1
     decay_all: bool = False
     clip_norm: float | None = 1.0
+    kind: Literal["adamw", "muon"] = "adamw"
+    momentum: float = 0.95
+    schedule: Literal["cosine", "wsd"] = "cosine"
+    decay_steps: int | None = None
 
     def __post_init__(self) -> None:
         checks.at_least(0, self, "learning_rate", "warmup_steps", "initial_rate", "weight_decay")
         checks.at_least(1e-30, self, "epsilon", "clip_norm")
         checks.at_least(1, self, "hold_steps")
         checks.fraction(self, "final_fraction")
-        checks.below_one(self, "beta1", "beta2")
+        checks.below_one(self, "beta1", "beta2", "momentum")
+        checks.at_least(0, self, "decay_steps")
+        checks.literals(self)
+        if self.decay_steps is not None and self.schedule != "wsd":
+            raise UserError("decay_steps does nothing to a cosine; set schedule=wsd, or drop it")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,6 +160,13 @@ class TrainConfig:
         keep_checkpoints: how many of the newest to keep.
         max_failures: stops after this many non-finite steps in a row, which are skipped.
         peak_teraflops: one device's peak, for utilisation, if we lack its data sheet.
+        freeze: patterns of the weights that do not change, such as `embedding` or `blocks.*.mlp`.
+        unfreeze: patterns of the weights that are trained despite `freeze` or `lora`.
+        branch_from: a run to go on from under this config, at its step and place in the data.
+        branch_step: which of its checkpoints; the newest if unset.
+        branch_optimizer: takes over that run's optimiser state too.
+        require_causal: refuses a mixer of yours that sees later tokens, in place of a warning.
+        wandb_project: also logs the metrics to this project of Weights & Biases.
     """
 
     steps: int = 20_000
@@ -156,18 +183,47 @@ class TrainConfig:
     keep_checkpoints: int = 3
     max_failures: int = 10
     peak_teraflops: float | None = None
+    freeze: tuple[str, ...] = ()
+    unfreeze: tuple[str, ...] = ()
+    branch_from: str | None = None
+    branch_step: int | None = None
+    branch_optimizer: bool = True
+    require_causal: bool = False
+    wandb_project: str | None = None
 
     def __post_init__(self) -> None:
         checks.at_least(1, self, "steps", "batch_size", "microbatches", "max_failures")
         checks.at_least(0, self, "stop_accuracy")
         checks.at_least(1, self, "log_every", "eval_every", "eval_tokens")
-        checks.at_least(1, self, "checkpoint_every", "keep_checkpoints")
+        checks.at_least(1, self, "checkpoint_every", "keep_checkpoints", "branch_step")
+        if self.branch_from is None and (self.branch_step or not self.branch_optimizer):
+            raise UserError("branch_step and branch_optimizer need branch_from; add it")
         checks.at_least(0, self, "peak_teraflops")
         checks.seed(self)
         if self.batch_size % self.microbatches:
             raise UserError(
                 f"microbatches ({self.microbatches}) must divide batch_size ({self.batch_size})"
             )
+
+
+@dataclasses.dataclass(frozen=True)
+class DistillConfig:
+    """Learning from a teacher's predictions.
+
+    Attributes:
+        teacher: whatever `load` takes. It must use the run's tokenizer.
+        weight: the share of the loss that is the divergence from the teacher. The rest is the
+            cross-entropy of the data's own labels.
+        temperature: divides both models' logits. The divergence is multiplied by its square.
+    """
+
+    teacher: str
+    weight: float = 1.0
+    temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        checks.fraction(self, "weight")
+        checks.at_least(1e-3, self, "temperature")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,6 +238,8 @@ class Config:
         mesh: the devices.
         task: a synthetic task to learn in place of text, named by its `kind`.
         examples: that task's training and test sets.
+        lora: trains low-rank adapters in place of the weights.
+        distill: learns from a teacher.
     """
 
     model: ModelConfig
@@ -191,12 +249,18 @@ class Config:
     mesh: MeshConfig = MeshConfig()
     task: Task | None = None
     examples: ExamplesConfig = ExamplesConfig()
+    lora: LoraConfig | None = None
+    distill: DistillConfig | None = None
 
     def __post_init__(self) -> None:
         if self.task is not None and (self.data.train or self.data.eval or self.data.test):
             raise UserError("a task draws its own examples; drop the data, or set task=null")
         if self.task is None and (self.examples != ExamplesConfig() or self.train.stop_accuracy):
             raise UserError("examples and train.stop_accuracy need a task; add one, or drop them")
+        if self.task is not None and self.data.prompt_field is not None:
+            raise UserError("a task has no prompts; drop data.prompt_field, or set task=null")
+        if self.train.unfreeze and not (self.train.freeze or self.lora):
+            raise UserError("train.unfreeze makes exceptions to train.freeze or lora; add one")
 
     @property
     def length(self) -> int:

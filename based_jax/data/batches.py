@@ -1,7 +1,7 @@
 """Batches of sequences. Their order depends on the data's config and the batch size alone."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import grain
 import numpy as np
@@ -85,6 +85,14 @@ def read_ahead(batch_at: Callable[[int], Batch], steps: range) -> Iterator[Batch
     return iter(batches.to_iter_dataset(grain.ReadOptions(num_threads=4, prefetch_buffer_size=8)))
 
 
+class Rows(Protocol):
+    """Held-out rows. Past the end, each is a row with nothing to score."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Batch: ...
+
+
 class HeldOut:
     """The first `limit` tokens of a source, each scored once; the first follows `eos_id`."""
 
@@ -96,7 +104,6 @@ class HeldOut:
         return -(-self.tokens // self._sequences.config.length)
 
     def __getitem__(self, index: int) -> Batch:
-        """Past the end, a row with nothing to score."""
         start = min(index * self._sequences.config.length, self.tokens)
         stop = min(start + self._sequences.config.length, self.tokens)
         if start == 0:

@@ -15,7 +15,7 @@ _EXPORT = "model.safetensors tokenizer.json finetune.yaml"
 _EVALUATION = "results.txt predictions.jsonl samples.jsonl classes.jsonl"
 # A file that names its own format, that format, and what is written beside it.
 _WRITTEN = (
-    ("run.json", "run", f"{RUN} xla"),
+    ("run.json", "run", f"{RUN} xla wandb"),
     ("trial.json", "sweep trial", ""),
     ("rows.jsonl", "sweep row", _SWEEP),
     ("config.json", "export", _EXPORT),

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from based_jax.data.batches import Batch, HeldOut
+from based_jax.data.batches import Batch, Rows
 from based_jax.data.tokenizers import Tokenizer
 from based_jax.tasks.base import Examples
 
@@ -13,7 +13,7 @@ from based_jax.tasks.base import Examples
 class Judge(NamedTuple):
     """A model, as data sees it: the summed loss and tokens of text, or answers and their losses."""
 
-    loss: Callable[[HeldOut], tuple[float, int]]
+    loss: Callable[[Rows], tuple[float, int]]
     predict: Callable[[Examples], tuple[np.ndarray, np.ndarray]]
 
 

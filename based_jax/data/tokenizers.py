@@ -163,6 +163,14 @@ def _checked(text: str) -> str:
     return text
 
 
+def check_fits(tokenizer: Tokenizer, vocab_size: int) -> None:
+    if tokenizer.vocab_size > vocab_size:
+        raise UserError(
+            f"the tokenizer has token ids up to {tokenizer.vocab_size - 1}, outside the "
+            f"model's vocabulary of {vocab_size}; raise model.vocab_size"
+        )
+
+
 def with_special(tokenizer: Tokenizer, special: SpecialTokens) -> Tokenizer:
     tokenizer = copy.copy(tokenizer)
     tokenizer.special = special

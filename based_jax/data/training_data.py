@@ -10,6 +10,7 @@ from based_jax.config.schema import Config
 from based_jax.data import tokenizers
 from based_jax.data.batches import Batch, stack, training_rows
 from based_jax.data.bucket_reads import read_each
+from based_jax.data.completions import CompletionData
 from based_jax.data.held_out_sets import open_sets, summarise
 from based_jax.data.labelled import LabelledData
 from based_jax.data.protocol import Judge, TrainingData
@@ -23,11 +24,7 @@ class TextData(TrainingData):
     def __init__(self, config: Config) -> None:
         data, vocab_size = config.data, config.model.vocab_size
         self.tokenizer = tokenizer = tokenizers.open_tokenizer(data.tokenizer)
-        if tokenizer.vocab_size > vocab_size:
-            raise UserError(
-                f"the tokenizer has token ids up to {tokenizer.vocab_size - 1}, outside the "
-                f"model's vocabulary of {vocab_size}; raise model.vocab_size"
-            )
+        tokenizers.check_fits(tokenizer, vocab_size)
         if data.weights and len(data.weights) != len(data.train):
             raise UserError(
                 f"data.weights has {len(data.weights)} numbers for {len(data.train)} sources; "
@@ -77,4 +74,6 @@ class TextData(TrainingData):
 def open_data(config: Config) -> TrainingData:
     if config.task is not None:
         return TaskData(config)
+    if config.data.prompt_field is not None:
+        return CompletionData(config)
     return LabelledData(config) if config.data.classes else TextData(config)

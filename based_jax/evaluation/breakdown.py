@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from based_jax.data.batches import Batch, HeldOut
+from based_jax.data.batches import Batch, Rows
 from based_jax.data.held_out_sets import summarise
 from based_jax.data.partial_text import ByteCounter
 from based_jax.data.tokenizers import Tokenizer
@@ -30,7 +30,7 @@ class Tally(NamedTuple):
 
 def tally(
     model: LanguageModel,
-    held_out: HeldOut,
+    held_out: Rows,
     tokenizer: Tokenizer,
     mesh: Mesh,
     batch_size: int,
@@ -80,7 +80,7 @@ def pooled(tallies: Sequence[Tally]) -> dict[str, Any]:
 class _Opened:
     """Rows for a model that expects a start token: it is read in place of each end token."""
 
-    def __init__(self, rows: HeldOut, tokenizer: Tokenizer) -> None:
+    def __init__(self, rows: Rows, tokenizer: Tokenizer) -> None:
         self._rows, self._end, self._start = rows, tokenizer.eos_id, tokenizer.special.prefix_id
 
     def __len__(self) -> int:

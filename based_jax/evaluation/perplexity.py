@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 from based_jax.common.token_ids import IGNORED
-from based_jax.data.batches import Batch, HeldOut, stack
+from based_jax.data.batches import Batch, Rows, stack
 from based_jax.model.language_model import LanguageModel
 from based_jax.model.loss import token_losses
 from based_jax.nn.axes import replicate
@@ -16,7 +16,7 @@ from based_jax.system import hosts
 from based_jax.system.mesh import BatchLayout
 
 
-def total_loss(model: LanguageModel, held_out: HeldOut, mesh: Mesh, batch_size: int) -> tuple:
+def total_loss(model: LanguageModel, held_out: Rows, mesh: Mesh, batch_size: int) -> tuple:
     """The loss in nats summed over every token, and the number of tokens."""
     total, count = 0.0, 0
     for losses, scored in row_losses(model, held_out, mesh, batch_size):
@@ -25,7 +25,7 @@ def total_loss(model: LanguageModel, held_out: HeldOut, mesh: Mesh, batch_size: 
 
 
 def row_losses(
-    model: LanguageModel, held_out: HeldOut, mesh: Mesh, batch_size: int, *, progress: bool = False
+    model: LanguageModel, held_out: Rows, mesh: Mesh, batch_size: int, *, progress: bool = False
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each row in turn: each position's loss, and whether it is scored."""
     layout = BatchLayout.holding(min(batch_size, len(held_out)), mesh)

@@ -4,7 +4,7 @@ import numpy as np
 from tqdm import tqdm
 
 from based_jax.common.token_ids import IGNORED
-from based_jax.data.batches import Batch, HeldOut
+from based_jax.data.batches import Batch, Rows
 from based_jax.data.token_files import TokenSource
 
 PAPER_THRESHOLD = 1250
@@ -15,7 +15,7 @@ class RecallSlice:
     """Counts only bigrams that repeat in `held_out`, so memory does not grow with `training`."""
 
     def __init__(
-        self, held_out: HeldOut, training: TokenSource, threshold: int = PAPER_THRESHOLD
+        self, held_out: Rows, training: TokenSource, threshold: int = PAPER_THRESHOLD
     ) -> None:
         rows = (held_out[index] for index in range(len(held_out)))
         wanted = np.unique(np.concatenate([_codes(*row[:2])[_repeats(row)] for row in rows]))

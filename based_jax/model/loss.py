@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,33 +27,40 @@ def at_positions(features: jax.Array, positions: jax.Array | None) -> jax.Array:
 
 def token_losses(model: LanguageModel, features: jax.Array, labels: jax.Array) -> jax.Array:
     """-ln p(label) for each position [batch, time], and 0 where the label is `IGNORED`."""
-    batch, length, width = features.shape
     vocab_size = model.config.vocab_size
+
+    def score(features: jax.Array, labels: jax.Array) -> jax.Array:
+        logits = sliced_logits(model, features)
+        # A masked sum, unlike a gather, needs no logit from another device.
+        chosen = jnp.where(labels[..., None] == jnp.arange(vocab_size), logits, 0).sum(-1)
+        return jnp.where(labels == IGNORED, 0, jax.nn.logsumexp(logits, axis=-1) - chosen)
+
+    return by_slices(score, vocab_size, features, labels)
+
+
+def sliced_logits(model: LanguageModel, features: jax.Array) -> jax.Array:
+    return constrain(model.logits(features), "batch", "time", None, "vocab")
+
+
+def by_slices(score: Callable[..., jax.Array], vocab_size: int, *arrays: jax.Array) -> jax.Array:
+    """A number for each position of `arrays` [batch, time, ...], from `score` of slices of them."""
+    batch, length = arrays[0].shape[:2]
     # Slices are cut inside each device's own stretch of time, so that none changes hands.
     stretches = shard_count((length,), ("time",))
     devices = shard_count((batch, length, vocab_size), ("batch", "time", "vocab"))
     stretch = length // stretches
     count = min(stretch, -(-batch * length * vocab_size // (devices * MAX_LOGITS)))
-
-    def score(inputs: tuple[jax.Array, jax.Array]) -> jax.Array:
-        features, labels = inputs
-        logits = constrain(model.logits(features), "batch", "time", None, "vocab")
-        # A masked sum, unlike a gather, needs no logit from another device.
-        chosen = jnp.where(labels[..., None] == jnp.arange(vocab_size), logits, 0).sum(-1)
-        return jnp.where(labels == IGNORED, 0, jax.nn.logsumexp(logits, axis=-1) - chosen)
-
-    features = features.reshape(batch, stretches, stretch, width)
-    labels = labels.reshape(batch, stretches, stretch)
+    arrays = tuple(x.reshape(batch, stretches, stretch, *x.shape[2:]) for x in arrays)
     if count == 1:
-        return score((features, labels)).reshape(batch, length)
+        return score(*arrays).reshape(batch, length)
 
     def slices(x: jax.Array) -> jax.Array:
         x = jnp.pad(x, [(0, 0), (0, 0), (0, -stretch % count), (0, 0)][: x.ndim])
         return jnp.moveaxis(x.reshape(batch, stretches, count, -1, *x.shape[3:]), 2, 0)
 
-    losses = jax.lax.map(jax.checkpoint(score), (slices(features), slices(labels)))
-    losses = jnp.moveaxis(losses, 0, 2).reshape(batch, stretches, -1)
-    return losses[..., :stretch].reshape(batch, length)
+    scores = jax.lax.map(jax.checkpoint(lambda x: score(*x)), tuple(map(slices, arrays)))
+    scores = jnp.moveaxis(scores, 0, 2).reshape(batch, stretches, -1)
+    return scores[..., :stretch].reshape(batch, length)
 
 
 def summed_loss(model: LanguageModel, features: jax.Array, labels: jax.Array) -> jax.Array:

@@ -1,6 +1,8 @@
 """A model's weights as a flat dict of named arrays: what is trained, sharded and stored."""
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 import jax
@@ -10,19 +12,54 @@ from jax.sharding import Mesh, NamedSharding
 from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import LanguageModel
 from based_jax.nn.axes import partition
+from based_jax.nn.layers import Dense
 from pallas_kernels.errors import UserError
 
 Weights = dict[str, jax.Array]
 
 
 def variables_of(module: nnx.Module) -> dict[str, nnx.Variable]:
-    """Every weight with its metadata, under a name such as `blocks.0.mixer.query.kernel`."""
+    """Every array with its metadata, under a name such as `blocks.0.mixer.query.kernel`."""
     flat = nnx.to_flat_state(nnx.state(module))
-    return {".".join(map(str, path)): variable for path, variable in flat}
+    return {
+        ".".join(map(str, path)): leaf if isinstance(leaf, nnx.Variable) else nnx.Variable(leaf)
+        for path, leaf in flat
+    }
 
 
 def weights_of(module: nnx.Module) -> Weights:
-    return {name: variable.get_value() for name, variable in variables_of(module).items()}
+    """Those that are not trained too. A random key is given as its bits, which can be stored."""
+    return {name: key_bits(variable.get_value()) for name, variable in variables_of(module).items()}
+
+
+def is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def key_bits(x: Any) -> Any:
+    if not is_key(x):
+        return x
+    abstract = isinstance(x, jax.ShapeDtypeStruct)
+    return jax.eval_shape(jax.random.key_data, x) if abstract else jax.random.key_data(x)
+
+
+def as_kind_of(like: Any, x: Any) -> Any:
+    """Undoes `key_bits`."""
+    return jax.random.wrap_key_data(x, dtype=like.dtype) if is_key(like) else x
+
+
+def matching(patterns: Iterable[str], names: Collection[str], key: str) -> list[str]:
+    """The names that a pattern matches, or that lie under one that it does."""
+    found = set()
+    for pattern in patterns:
+        hits = {n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")}
+        if not hits:
+            close = difflib.get_close_matches(pattern, names, n=3, cutoff=0)
+            raise UserError(
+                f"{key} has {pattern!r}, which matches none; some are {', '.join(close)}"
+            )
+        found |= hits
+    return [name for name in names if name in found]
 
 
 class Blueprint:
@@ -30,14 +67,43 @@ class Blueprint:
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
-        self.model = nnx.eval_shape(lambda: LanguageModel(config, rngs=nnx.Rngs(0)))
+        self.model = nnx.eval_shape(lambda: _checked(LanguageModel(config, rngs=nnx.Rngs(0))))
         self.variables = variables_of(self.model)
         self.shapes: dict[str, Any] = weights_of(self.model)
 
+    @classmethod
+    def of(cls, model: LanguageModel) -> "Blueprint":
+        """Raises unless the model is what its config describes, since only that is stored."""
+        if not isinstance(model, LanguageModel):
+            raise UserError(f"the model must be a LanguageModel, not a {type(model).__name__}")
+        blueprint = cls(model.config)
+        if _outline(model) != _outline(blueprint.model):
+            place = min(set(_outline(model)) ^ set(_outline(blueprint.model)))[0] or "its class"
+            raise UserError(
+                f"the model is not what its config describes, at {place}; change layers through "
+                "the config or `replace_mixers`, and not by assignment"
+            )
+        return blueprint
+
+    @property
+    def learned(self) -> list[str]:
+        """The names of the weights that training may change."""
+        return [
+            name
+            for name, variable in self.variables.items()
+            if isinstance(variable, nnx.Param) and not variable.get_metadata().get("constant")
+        ]
+
+    @property
+    def projections(self) -> list[str]:
+        """The names of the matrices that multiply activations inside the blocks."""
+        nodes, learned = nnx.iter_graph(self.model), set(self.learned)
+        paths = (path for path, node in nodes if isinstance(node, Dense | nnx.Linear))
+        return [name for p in paths if (name := ".".join(map(str, (*p, "kernel")))) in learned]
+
     @property
     def parameters(self) -> int:
-        learned = (n for n, v in self.variables.items() if not v.get_metadata().get("constant"))
-        return sum(self.shapes[name].size for name in learned)
+        return sum(self.shapes[name].size for name in self.learned)
 
     def state_bytes(self, length: int) -> list[int]:
         """The arrays that decoding carries for one sequence: each layer's, then the rest."""
@@ -53,15 +119,29 @@ class Blueprint:
             for name, v in self.variables.items()
         }
 
+    def placed(self, weights: Mapping[str, Any], mesh: Mesh) -> Weights:
+        """In their stored types, and laid out on `mesh`."""
+        typed = {name: weights[name].astype(like.dtype) for name, like in self.shapes.items()}
+        return jax.device_put(typed, self.shardings(mesh))
+
+    def abstract(self, mesh: Mesh) -> dict[str, Any]:
+        return {
+            name: jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
+            for (name, like), sharding in zip(
+                self.shapes.items(), self.shardings(mesh).values(), strict=True
+            )
+        }
+
     def initial_weights(self, key: jax.Array) -> Weights:
         return weights_of(LanguageModel(self.config, rngs=nnx.Rngs(key)))
 
     def build(self, weights: Mapping[str, Any]) -> LanguageModel:
         graph, state = nnx.split(self.model)
-        filled = [
-            (path, variable.replace(weights[".".join(map(str, path))]))
-            for path, variable in nnx.to_flat_state(state)
-        ]
+        filled = []
+        for path, leaf in nnx.to_flat_state(state):
+            name = ".".join(map(str, path))
+            value = as_kind_of(self.variables[name].get_value(), weights[name])
+            filled.append((path, leaf.replace(value) if isinstance(leaf, nnx.Variable) else value))
         return nnx.merge(graph, nnx.from_flat_state(filled))
 
     def check(self, weights: Mapping[str, Any], source: object) -> None:
@@ -78,3 +158,23 @@ class Blueprint:
                     f"{source} has {name} of shape {weights[name].shape}, "
                     f"but its config implies {wanted.shape}"
                 )
+
+
+def _checked(model: LanguageModel) -> LanguageModel:
+    """Under `jit`, Flax takes a bare array for a setting, which could not be stored."""
+    state = {path for path, _ in nnx.to_flat_state(nnx.state(model))}
+    for path, node in nnx.iter_graph(model):
+        for name, value in vars(node).items() if isinstance(node, nnx.Module) else ():
+            if isinstance(value, jax.core.Tracer) and (*path, name) not in state:
+                raise UserError(
+                    f"{type(node).__name__}.{name} is a bare array; wrap it in nnx.Param to train "
+                    "it, or in nnx.Variable to keep it as it is"
+                )
+    return model
+
+
+def _outline(model: LanguageModel) -> list[tuple[str, Any]]:
+    """Each module's class and each array's shape. A notebook may have defined a class again."""
+    modules = ((path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module))
+    kinds = [(".".join(map(str, path)), type(node).__qualname__) for path, node in modules]
+    return sorted(kinds + [(name, str(x.shape)) for name, x in weights_of(model).items()])

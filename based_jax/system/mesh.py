@@ -63,6 +63,15 @@ def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
     return Mesh(grid, AXES)
 
 
+def mesh_under(x: Any) -> Mesh:
+    """The mesh that `x` lies on if it is one of ours, or else one over the same devices."""
+    sharding = getattr(x, "sharding", None)
+    if getattr(mesh := getattr(sharding, "mesh", None), "axis_names", None) == AXES:
+        return mesh  # type: ignore[return-value]
+    devices = sharding.device_set if sharding else jax.local_devices()[:1]
+    return make_mesh(MeshConfig(), sorted(devices, key=lambda device: device.id))
+
+
 def batch_shards(mesh: Mesh) -> int:
     return mesh.shape["data"] * mesh.shape["fsdp"]
 

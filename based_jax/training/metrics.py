@@ -14,12 +14,14 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.summary import scalar
 
+from based_jax.config.schema import Config
 from based_jax.data.protocol import TrainingData
 from based_jax.model.flops import training_flops
 from based_jax.model.weights import Blueprint
 from based_jax.system import hosts, plotting, storage
 from based_jax.system.chips import data_sheet
 from based_jax.training.step import Trainer
+from based_jax.training.wandb_log import WandbLog
 from pallas_kernels.errors import UserError
 
 Row = dict[str, Any]
@@ -32,16 +34,20 @@ class MetricsLog:
     Rows after `step`, left by a sitting that died before it saved them, are dropped.
     """
 
-    def __init__(self, folder: epath.Path, step: int) -> None:
+    def __init__(self, folder: epath.Path, step: int, config: Config) -> None:
         self.path, self.plot_path = folder / "metrics.jsonl", folder / "loss.png"
         self._remote, self._board = storage.is_remote(folder), folder / "tensorboard"
         self.rows: list[Row] = []
         self._events: EventsWriter | None = None
+        self._wandb: WandbLog | None = None
         self._torn = False
         if not hosts.is_first():
             return
+        if config.train.wandb_project is not None:
+            self._wandb = WandbLog(config, folder)
         self.rows = [row for row in read_rows(self.path) if row["step"] <= step]
         self._rewrite()
+        # Not its SummaryWriter, whose thread would hide a failed write and then block.
         # Objects cannot be appended to, so there the files are kept here and copied whole.
         self._staging = tempfile.TemporaryDirectory()
         self._board.mkdir(exist_ok=True)
@@ -63,6 +69,8 @@ class MetricsLog:
             if key != "step" and value is not None:
                 self._event(row["step"], summary=scalar(key, value))
         self._events.flush()
+        if self._wandb:
+            self._wandb.write(row)
         if self._remote:
             return
         if again or self._torn:
@@ -99,6 +107,8 @@ class MetricsLog:
             with contextlib.suppress(OSError):  # Every write has been flushed, or reported.
                 self._events.close()
             self._staging.cleanup()
+        if self._wandb:
+            self._wandb.close()
 
     def _event(self, step: int, **content: Any) -> None:
         assert self._events is not None

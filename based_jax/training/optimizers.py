@@ -1,15 +1,21 @@
 """From a gradient to new weights, by any Optax transformation."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from based_jax.checkpoints.restoring import Arrays
 from based_jax.config.schema import OptimizerConfig
-from based_jax.model.weights import Weights
+from based_jax.model.lora import Adapted
+from based_jax.model.weights import Weights, as_kind_of, is_key, key_bits
 from based_jax.system.compiling import shared
+from pallas_kernels.errors import UserError
+
+# AdamW's updates have about this root mean square (Liu et al., 2025).
+MUON_RMS = 0.2
 
 
 class Moment(NamedTuple):
@@ -17,6 +23,7 @@ class Moment(NamedTuple):
 
     count: Any
     rate: Any
+    loss: Any
     norm: Any
     finite: Any
 
@@ -28,12 +35,34 @@ class Optimizer:
         self._at_rate = at_rate
 
     def init(self, weights: Weights) -> Any:
-        return self._at_rate(0.0).init(weights)
+        # With no weak types, so that a restored state computes as a fresh one does.
+        state = self._at_rate(0.0).init(weights)
+        return jax.tree.map(lambda x: x if is_key(x) else jnp.array(x, jnp.result_type(x)), state)
 
-    def apply(self, weights: Any, gradient: Any, state: Any, now: Moment) -> tuple:
-        updates, new = self._at_rate(now.rate).update(gradient, state, weights)
-        stepped = optax.apply_updates(weights, updates), new
-        return optax.tree.where(now.finite, stepped, (weights, state))
+    def apply(self, weights: Any, gradient: Any, state: Any, now: Moment, loss_at: Any) -> tuple:
+        """`loss_at(weights)` serves a line search."""
+        update = optax.with_extra_args_support(self._at_rate(now.rate)).update
+        extras = {"value": now.loss, "grad": gradient, "value_fn": loss_at}
+        updates, new = update(gradient, state, weights, **extras)
+
+        def kept(new: Any, old: jax.Array) -> jax.Array:
+            return jnp.where(now.finite, new if is_key(old) else jnp.asarray(new, old.dtype), old)
+
+        return jax.tree.map(kept, (optax.apply_updates(weights, updates), new), (weights, state))
+
+    def items(self, state: Any) -> Arrays:
+        """The state for a checkpoint: flat, to keep libraries' classes out of the format."""
+        leaves = jax.tree.leaves_with_path(state)
+        arrays = {_name(path): key_bits(x) for path, x in leaves if x.size}
+        return {"optimizer": arrays} if arrays else {}
+
+    def from_items(self, items: Arrays, like: Any) -> Any:
+        def leaf(path: tuple, x: Any) -> jax.Array:
+            if not x.size:
+                return jnp.zeros(x.shape, x.dtype, device=x.sharding)
+            return as_kind_of(x, items["optimizer"][_name(path)])
+
+        return jax.tree.map_with_path(leaf, like)
 
 
 class AdamW(Optimizer):
@@ -45,13 +74,19 @@ class AdamW(Optimizer):
     def init(self, weights: Weights) -> Any:
         return {moment: optax.tree.zeros_like(weights) for moment in ("mean", "variance")}
 
-    def apply(self, weights: Any, gradient: Any, state: Any, now: Moment) -> tuple:
+    def apply(self, weights: Any, gradient: Any, state: Any, now: Moment, loss_at: Any) -> tuple:
         update, new, mean, variance = shared(self._one, self._calls), {}, {}, {}
         for name, weight in weights.items():
             old = weight, state["mean"][name], state["variance"][name]
             decay = self._config.weight_decay * self._decayed[name]
             new[name], mean[name], variance[name] = update(old, gradient[name], decay, now)
         return new, {"mean": mean, "variance": variance}
+
+    def items(self, state: Any) -> Arrays:
+        return state
+
+    def from_items(self, items: Arrays, like: Any) -> Any:
+        return {moment: {name: items[moment][name] for name in like[moment]} for moment in like}
 
     def _one(self, old: tuple, gradient: jax.Array, decay: Any, now: Moment) -> tuple:
         config, (weight, *moments) = self._config, old
@@ -60,3 +95,45 @@ class AdamW(Optimizer):
         direction, new = adam.update(scale * gradient, optax.ScaleByAdamState(now.count, *moments))
         stepped = weight - now.rate * (direction + decay * weight), new.mu, new.nu
         return optax.tree.where(now.finite, stepped, old)
+
+
+def from_config(config: OptimizerConfig, blueprint: Adapted, trained: Sequence[str]) -> Optimizer:
+    def is_decayed(name: str) -> bool:
+        marks = blueprint.variables[name].get_metadata()
+        return config.decay_all or marks.get("decayed", not name.endswith("bias"))
+
+    decayed = {name: is_decayed(name) for name in trained}
+    if config.kind == "adamw":
+        return AdamW(config, decayed, blueprint.config.repeats)
+    matrices = {*blueprint.projections, *blueprint.adapters}
+    labels = {name: "muon" if name in matrices else "adam" for name in trained}
+    # An orthogonal matrix's entries have a root mean square of 1/√(its longer side).
+    to_rms = optax.stateless_with_tree_map(lambda u, _: u * MUON_RMS * max(u.shape) ** 0.5)
+    rows_and_columns = optax.contrib.MuonDimensionNumbers()
+    muon = optax.contrib.scale_by_muon(
+        beta=config.momentum,
+        weight_dimension_numbers=lambda weights: jax.tree.map(lambda _: rows_and_columns, weights),
+    )
+    rules = {
+        "muon": optax.chain(muon, to_rms),
+        "adam": optax.scale_by_adam(config.beta1, config.beta2, config.epsilon),
+    }
+    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
+    decay = optax.add_decayed_weights(config.weight_decay, decayed)
+    direction = optax.chain(clip, optax.partition(rules, labels), decay)  # type: ignore[arg-type]
+    return Optimizer(lambda rate: optax.chain(direction, optax.scale(-rate)))
+
+
+def from_optax(transformation: Any) -> Optimizer:
+    """A user's own, which has its rate inside."""
+    if not all(callable(getattr(transformation, name, None)) for name in ("init", "update")):
+        raise UserError(
+            f"the optimizer must be an Optax transformation, such as optax.adam(1e-3); "
+            f"not {transformation!r}"
+        )
+    return Optimizer(lambda rate: transformation)
+
+
+def _name(path: tuple) -> str:
+    """Orbax takes a name for a file's, so it has no slash."""
+    return jax.tree_util.keystr(path, simple=True, separator=":").replace("/", ":") or "state"

@@ -1,7 +1,7 @@
 """The steps of one sitting. Whatever fails or interrupts them, the weights are saved first."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,12 +13,16 @@ from based_jax.config.schema import TrainConfig
 from based_jax.data.batches import Batch, read_ahead
 from based_jax.data.protocol import TrainingData
 from based_jax.evaluation.held_out import held_out_scores
+from based_jax.model.language_model import LanguageModel
 from based_jax.system import hosts, preemption, storage, terminal
 from based_jax.system.mesh import BatchLayout
-from based_jax.training import resume
+from based_jax.training import resume, stored_state
 from based_jax.training.metrics import MetricsLog, Profile, Row, Speedometer
+from based_jax.training.objectives import check_names
 from based_jax.training.step import Trainer
 from pallas_kernels.errors import UserError
+
+Callback = Callable[[int, LanguageModel, Row], Any]
 
 
 def evaluation_due(step: int, settings: TrainConfig) -> bool:
@@ -46,18 +50,22 @@ class Progress:
         start: resume.Position,
         log: MetricsLog,
         saver: Saver,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
         self._trainer, self._data, self._log, self._saver = trainer, data, log, saver
         self._settings = trainer.config.train
-        self.step, self.state, self._schedule, self._row = start
+        self.step, self.state, self._schedule, self._row, self._is_branch = start
+        self._callbacks, self._stop_asked = callbacks, False
         self.scores: Row | None = None
         self.interrupted = False
-        self._saved_step = self.step
+        self._saved_step = 0 if self._is_branch else self.step
         self._trouble: Exception | None = None
 
     def advance(self, profile: Profile) -> None:
         """Goes on to the end or an interruption. A failure is raised once the step is saved."""
         try:
+            if self._is_branch:  # From here on it does not depend on the other run.
+                self._write_checkpoint()
             self._catch_up()
             if not (self.interrupted or self.finished()):
                 self._take_steps(profile)
@@ -84,7 +92,7 @@ class Progress:
             if self._row and self._log.last.get("step") != self.step:
                 self._log.write(self._row)
         self.interrupted = hosts.on_any(self._must_stop())
-        due = self.step > 0 and evaluation_due(self.step, self._settings)
+        due = self.step > 0 and not self._is_branch and evaluation_due(self.step, self._settings)
         scored = hosts.on_any(any(key.startswith("eval_") for key in self._log.last))
         # A finished run is scored again for its report, since the held-out data may have changed.
         if not self.interrupted and ((due and not scored) or (self.step and self.finished())):
@@ -112,7 +120,9 @@ class Progress:
                 logged, self._row = evaluate or self.step % settings.log_every == 0, {}
                 if logged or self.step == 1:
                     self._row = {"step": self.step, **{k: x.item() for k, x in results.items()}}
-                    self._row |= {"learning_rate": rate, **speedometer.read(self.step)}
+                    if self._trainer.own["optimizer"] is None:
+                        self._row["learning_rate"] = rate
+                    self._row |= speedometer.read(self.step)
                     status = "loss {loss:.3f}, {tokens_per_second:,.0f} tokens/s"
                     bar.set_postfix_str(status.format(**self._row), refresh=False)
                 bar.update()
@@ -138,8 +148,11 @@ class Progress:
         if evaluate and not self.interrupted:
             self._evaluate()
             last |= good_enough(self.scores or {}, settings)
-            if last or self.interrupted:
-                self._save(results, last)
+        if self._callbacks and self._row and not self.interrupted:
+            self._call_back()
+            self.interrupted = hosts.on_any(self._must_stop()) and not last
+        if last or self.interrupted:
+            self._save(results, last)
         return last or self.interrupted
 
     def _save(self, results: dict[str, jax.Array], last: bool) -> None:
@@ -148,12 +161,30 @@ class Progress:
             if last:
                 _check_failures(self.step, results, limit=1)
         elif self._saved_step != self.step:
-            self._saver.save(self.step, *resume.stored_form(self.state, self._schedule, self._row))
-            self._saved_step = self.step
+            self._write_checkpoint()
+
+    def _write_checkpoint(self) -> None:
+        notes = {"schedule": self._schedule._asdict(), "row": storage.finite(self._row)}
+        items = stored_state.items_of(self._trainer, self.state)
+        self._saver.save(self.step, items, notes, set(self._trainer.trained))
+        self._saved_step = self.step
+
+    def _call_back(self) -> None:
+        # A copy, which they may keep or change.
+        model = jax.tree.map(jax.numpy.copy, self._trainer.model(self.state))
+        for callback in self._callbacks:
+            with self._deferring_failure():
+                try:
+                    figures = callback(self.step, model, dict(self._log.last))
+                except StopIteration:
+                    figures, self._stop_asked = None, True
+                if isinstance(figures, dict) and figures:
+                    check_names(figures, "a callback")
+                    self._log.write({"step": self.step} | {k: float(x) for k, x in figures.items()})
 
     def _evaluate(self, logged: bool = True) -> None:
         trainer = self._trainer
-        model = trainer.blueprint.build(self.state.weights)
+        model = trainer.model(self.state)
         with self._deferring_failure():
             scores = held_out_scores(model, self._data, "validation", trainer.mesh, self._settings)
             self.scores = {f"eval_{key}": x for key, x in scores.items() if key != "sets"}
@@ -175,7 +206,8 @@ class Progress:
             yield batch
 
     def _must_stop(self) -> bool:
-        return preemption.requested() or self._trouble is not None or self._saver.failed
+        failed = self._trouble is not None or self._saver.failed
+        return preemption.requested() or self._stop_asked or failed
 
     @contextlib.contextmanager
     def _deferring_failure(self) -> Iterator[None]:

@@ -24,7 +24,7 @@ def as_begun(config: Config, run: RunFolder) -> Config:
     return dataclasses.replace(config, data=data)
 
 
-def to_keep(config: Config, data: TrainingData, run: RunFolder) -> tokenizers.Tokenizer:
+def to_keep(data: TrainingData, run: RunFolder, first_weights: str | None) -> tokenizers.Tokenizer:
     """Its prompts open as the training text does, and it stops where its first weights did too."""
     if not data.edge_ids:
         return data.tokenizer
@@ -32,7 +32,7 @@ def to_keep(config: Config, data: TrainingData, run: RunFolder) -> tokenizers.To
     special = data.tokenizer.special.as_trained(with_start=first == data.tokenizer.bos_id)
     if last in data.tokenizer.hidden_spellings:  # Text tokenised earlier may end with another.
         special = special.also_ending_at([last])
-    origin = str(run.path) if _has_begun(run) else config.train.init_from
+    origin = str(run.path) if _has_begun(run) else first_weights
     if origin is not None and CheckpointFiles(origin).find_optional(tokenizers.FILE_NAME):
         earlier = load_tokenizer(origin)
         if _alike(earlier, data.tokenizer):

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -14,89 +15,132 @@ from based_jax.common.token_ids import IGNORED
 from based_jax.config.schema import Config
 from based_jax.data.batches import Batch
 from based_jax.mixers.base import mixer_for
-from based_jax.model.loss import at_positions, summed_loss
-from based_jax.model.weights import Blueprint, Weights
+from based_jax.model.language_model import LanguageModel
+from based_jax.model.lora import Adapted
+from based_jax.model.weights import Blueprint, Weights, matching
 from based_jax.system.compiling import shared
 from based_jax.system.mesh import batch_shards, make_mesh
-from based_jax.training.optimizers import AdamW, Moment, Optimizer
+from based_jax.training import objectives, optimizers
+from based_jax.training.distillation import Distillation
+from based_jax.training.objectives import Objective
 from pallas_kernels.errors import UserError
 
 
 class TrainState(NamedTuple):
-    """`updates` counts the finite steps, and `failures` the others since the last finite one."""
+    """All that a step reads, but for its batch and rate.
+
+    Attributes:
+        weights: all of the model's arrays, trained or not.
+        updates, failures: the finite steps, and the others since the last finite one.
+        objective: a pytree, whose arrays, such as a teacher's, never change and are not stored.
+    """
 
     weights: Weights
     optimizer: Any
     updates: Any
     failures: Any
     seed: Any
+    objective: Any
 
 
 class Trainer:
-    """The pure functions of training, for one config on one mesh."""
+    """The pure functions of training, for one config on one mesh.
 
-    def __init__(self, config: Config, mesh: Mesh, optimizer: Optimizer | None = None) -> None:
+    An Optax `optimizer` or an `objective` takes the place of what the config says.
+    """
+
+    def __init__(
+        self, config: Config, mesh: Mesh, optimizer: Any = None, objective: Objective | None = None
+    ) -> None:
         _check_fits(config, mesh)
         self.config, self.mesh = config, mesh
         self.blueprint = Blueprint(config.model)
-        decayed = {name: self._decayed(name) for name in self.blueprint.shapes}
-        self.optimizer = optimizer or AdamW(config.optimizer, decayed, config.model.repeats)
-        weights: Any = self.blueprint.shardings(mesh)
-        whole: Any = NamedSharding(mesh, PartitionSpec())
-        moments = {"mean": weights, "variance": weights}
-        self.shardings = TrainState(weights, moments, whole, whole, whole)
-        self.step = jax.jit(self.update, out_shardings=(self.shardings, whole), donate_argnums=0)
-        self._draw = jax.jit(self.blueprint.initial_weights, out_shardings=weights)
-        self._begin = jax.jit(self._start, out_shardings=self.shardings, donate_argnums=0)
+        self.adapted = Adapted(config.model, config.lora)
+        self.trained = _trained(self.adapted, config)
+        self.own = {"optimizer": optimizer, "objective": objective}
+        if optimizer is None:
+            self.optimizer = optimizers.from_config(config.optimizer, self.adapted, self.trained)
+        else:
+            self.optimizer = optimizers.from_optax(optimizer)
+        if config.distill is None:
+            self.objective: Any = objectives.as_pytree(objective or objectives.cross_entropy)
+        elif objective is None:
+            self.objective = Distillation.abstract(config, mesh)
+        else:
+            raise UserError("`distill` is an objective too; drop it from the config, or drop yours")
+
+        self._whole = NamedSharding(mesh, PartitionSpec())
+        self._shapes = jax.eval_shape(self._start, self.adapted.shapes, self.seed, self.objective)
+        self.shardings = self._lay_out()
+        outputs = self.shardings, self._whole
+        self.step = jax.jit(self.update, out_shardings=outputs, donate_argnums=0)
+        self._draw = jax.jit(
+            self.blueprint.initial_weights, out_shardings=self.blueprint.shardings(mesh)
+        )
+        self._begin = jax.jit(self._start, out_shardings=self.shardings, donate_argnums=(0, 2))
 
     def update(self, state: TrainState, batch: Batch, rate: Any) -> tuple[TrainState, dict]:
         """What `step` compiles. A step that is not finite changes only `failures`."""
-        loss, gradient = self.loss_and_gradient(state.weights, batch, state.updates, state.seed)
+        trained = {name: state.weights[name] for name in self.trained}
+
+        def measure(trained: Weights) -> tuple:
+            context = state.updates, state.seed, state.objective
+            return self.measure(state.weights | trained, batch, *context)
+
+        (loss, figures), gradient = measure(trained)
         squared_norm = shared(_squared_norm, self.config.model.repeats)
         norm = jnp.sqrt(jnp.stack([squared_norm(g) for g in gradient.values()]).sum())
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        now = Moment(state.updates, rate, norm, finite)
-        weights, moments = self.optimizer.apply(state.weights, gradient, state.optimizer, now)
+        now = optimizers.Moment(state.updates, rate, loss, norm, finite)
+        trained, moments = self.optimizer.apply(
+            trained, gradient, state.optimizer, now, lambda trained: measure(trained)[0][0]
+        )
         failures = jnp.where(finite, 0, state.failures + 1)
-        results = {"loss": loss, "gradient_norm": norm, "failures": failures}
-        return TrainState(weights, moments, state.updates + finite, failures, state.seed), results
+        state = state._replace(
+            weights=state.weights | trained,
+            optimizer=moments,
+            updates=state.updates + finite,
+            failures=failures,
+        )
+        return state, {"loss": loss, "gradient_norm": norm, "failures": failures} | figures
 
-    def loss_and_gradient(
-        self, weights: Weights, batch: Batch, step: Any = 0, seed: Any = 0
-    ) -> tuple[jax.Array, Weights]:
-        """The mean loss over the batch's labels, accumulated over its microbatches."""
+    def loss_and_gradient(self, weights: Weights, batch: Batch) -> tuple[jax.Array, Weights]:
+        (loss, _), gradient = self.measure(weights, batch, 0, 0, self.objective)
+        return loss, gradient
+
+    def measure(
+        self, weights: Weights, batch: Batch, step: Any, seed: Any, objective: Objective
+    ) -> tuple[tuple[jax.Array, dict], Weights]:
+        """The loss, its figures and its gradient. A microbatch counts by its share of labels."""
         settings, count = self.config.train, self.config.train.microbatches
-        labels = jnp.maximum((batch.labels != IGNORED).sum(), 1)
 
-        @jax.value_and_grad
-        def share(weights: Weights, part: Batch, index: Any) -> jax.Array:
-            model = self.blueprint.build(weights)
+        @functools.partial(jax.value_and_grad, has_aux=True)
+        def share(trained: Weights, part: Batch, index: Any) -> tuple:
             key = jax.random.fold_in(jax.random.key(seed), step * count + index)
-            features, _ = model.hidden(
-                part.tokens,
-                segment_ids=part.segment_ids,
-                remat=settings.remat,
-                dropout_key=key,
-                jit_blocks=True,
-            )
-            features = at_positions(features, part.positions)
-            return summed_loss(model, features, part.labels) / labels
+            model = self.adapted.build_apart(weights | trained)
+            result = objective(model, objectives.Microbatch(*part, key, settings.remat))
+            result = objectives.loss_and_figures(result)
+            labels = (part.labels != IGNORED).sum() / objectives.scored(batch.labels)
+            return result if count == 1 else optax.tree.scale(labels, result)
 
+        trained = {name: weights[name] for name in self.trained}
         if count == 1:
-            return share(weights, batch, 0)
+            return share(trained, batch, 0)
         # Row r joins part r % count, so that no row leaves its device.
         parts = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
-        zero = jnp.zeros(()), optax.tree.zeros_like(weights)
+        once = jax.jit(share, inline=True)  # So that finding its shapes does not trace it again.
+        first = jax.tree.map(lambda x: x[0], (parts, jnp.arange(count)))
+        zero = optax.tree.zeros_like(once.eval_shape(trained, *first))
 
         def add(total: Any, inputs: tuple) -> tuple[Any, None]:
-            return optax.tree.add(total, share(weights, *inputs)), None
+            return optax.tree.add(total, once(trained, *inputs)), None
 
         return jax.lax.scan(add, zero, (parts, jnp.arange(count)))[0]
 
     def serving(self, config: Config) -> "Trainer":
         """A trainer for `config`, which keeps these compilations if only seeds and rate differ."""
         if with_trial(config, 0, 0) != with_trial(self.config, 0, 0):
-            return Trainer(config, make_mesh(config.mesh))
+            return Trainer(config, make_mesh(config.mesh), **self.own)
         twin = copy.copy(self)
         twin.config = config
         return twin
@@ -105,25 +149,62 @@ class Trainer:
     def seed(self) -> np.uint32:
         return np.uint32(self.config.train.seed)
 
-    def initial_state(self, weights: Weights | None = None) -> TrainState:
-        """Drawn straight into its shards, unless `weights` are given."""
-        return self._begin(weights or self._draw(jax.random.key(self.config.train.seed)), self.seed)
+    def model(self, state: TrainState) -> LanguageModel:
+        """It shares the state's arrays, which the next step uses up."""
+        return self.adapted.build(state.weights)
+
+    def live_objective(self) -> Objective:
+        """With arrays of its own on the mesh, for a state to hold."""
+        if self.config.distill is not None:
+            return self.objective.loaded(self.mesh)
+        return jax.tree.map(jnp.copy, jax.device_put(self.objective, self.shardings.objective))
+
+    def initial_state(self, weights: Weights | None = None, objective: Any = None) -> TrainState:
+        """Drawn straight into its shards, but for any `weights`, which it uses up."""
+        weights = weights or self._draw(jax.random.key(self.config.train.seed))
+        return self._begin(weights, self.seed, objective or self.live_objective())
 
     def abstract_state(self) -> TrainState:
         return jax.tree.map(
             lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-            jax.eval_shape(self._start, self.blueprint.shapes, self.seed),
+            self._shapes,
             self.shardings,
         )
 
-    def _start(self, weights: Weights, seed: Any) -> TrainState:
-        return TrainState(weights, self.optimizer.init(weights), jnp.int32(0), jnp.int32(0), seed)
+    def _start(self, weights: Weights, seed: Any, objective: Objective) -> TrainState:
+        # A stream apart from that of the weights, and from those of dropout.
+        key = jax.random.fold_in(jax.random.key(seed), np.uint32(2**32 - 1))
+        weights = self.adapted.initial_adapters(key) | weights
+        moments = self.optimizer.init({name: weights[name] for name in self.trained})
+        return TrainState(weights, moments, jnp.int32(0), jnp.int32(0), seed, objective)
 
-    def _decayed(self, name: str) -> bool:
-        marks = self.blueprint.variables[name].get_metadata()
-        if self.config.optimizer.decay_all:
-            return not marks.get("constant")
-        return marks.get("decayed", not name.endswith("bias"))
+    def _lay_out(self) -> TrainState:
+        """What an optimiser keeps under a weight's name, in its shape, lies as that weight does."""
+        weights: Any = self.adapted.shardings(self.mesh)
+
+        def of_moment(path: tuple, x: Any) -> NamedSharding:
+            for name in (entry.key for entry in path if isinstance(entry, jax.tree_util.DictKey)):
+                if name in weights and x.shape == self.adapted.shapes[name].shape:
+                    return weights[name]
+            return self._whole
+
+        def of_constant(x: Any) -> NamedSharding:
+            sharding: Any = getattr(x, "sharding", None)
+            return sharding if getattr(sharding, "mesh", None) == self.mesh else self._whole
+
+        moments = jax.tree.map_with_path(of_moment, self._shapes.optimizer)
+        objective, whole = jax.tree.map(of_constant, self.objective), self._whole
+        return TrainState(weights, moments, whole, whole, whole, objective)
+
+
+def _trained(blueprint: Adapted, config: Config) -> list[str]:
+    adapters = blueprint.adapters
+    names = [name for name in blueprint.learned if name not in adapters]
+    frozen = {*matching(config.train.freeze, names, "train.freeze"), *(names if adapters else ())}
+    frozen -= set(matching(config.train.unfreeze, names, "train.unfreeze"))
+    if not (trained := [name for name in names if name not in frozen] + adapters):
+        raise UserError("train.freeze leaves nothing to train; narrow it, or add train.unfreeze")
+    return trained
 
 
 def with_trial(config: Config, rate: float, seed: int) -> Config:

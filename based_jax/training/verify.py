@@ -1,5 +1,6 @@
 """Checks all that a run or a token store holds, and changes none of it."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -91,13 +92,17 @@ def _check_tokenizer(run: run_folder.RunFolder, manifest: dict[str, Any]) -> Fin
 
 def _check_checkpoints(run: run_folder.RunFolder, config: Config) -> list[Finding]:
     """An item at a time, so that the device needs room for only a third of a checkpoint."""
-    steps, items = restoring.saved_steps(run.checkpoints), _items(config)
+    steps, weights = (
+        restoring.saved_steps(run.checkpoints),
+        Blueprint(config.model.with_kernels("auto")).shapes,
+    )
     findings, unread = [], []
     for step in steps:
         part = f"checkpoints/{step}"
         try:
-            for name, item in items.items():
-                restoring.restore(run.checkpoints, step, {name: item})
+            name = "notes"
+            for name in restoring.restore(run.checkpoints, step, {}).notes["checksums"]:
+                restoring.restore(run.checkpoints, step, functools.partial(_item, name, weights))
             findings.append(Finding(part, "sound"))
         except (Damaged, UserError) as error:
             if step not in restoring.saved_steps(run.checkpoints):
@@ -114,10 +119,11 @@ def _check_checkpoints(run: run_folder.RunFolder, config: Config) -> list[Findin
     return findings
 
 
-def _items(config: Config) -> restoring.Arrays:
-    """A checkpoint's layout on one device here, whatever mesh and kernels wrote it."""
+def _item(item: str, weights: dict[str, Any], notes: dict[str, Any]) -> restoring.Arrays:
+    """Laid out on one device here. Notes with no layout are of AdamW, whose shapes are known."""
     here = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices()[:1], ("device",)), jax.P())
-    shapes = Blueprint(config.model.with_kernels("auto")).shapes
-    weights = {n: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for n, x in shapes.items()}
-    counters = dict.fromkeys(("adam", "failures"), jax.ShapeDtypeStruct((), "int32", sharding=here))
-    return {"weights": weights, "mean": weights, "variance": weights, "counters": counters}
+    known = {"adam": ((), "int32"), "failures": ((), "int32")}
+    if item != "counters":
+        known = {name: (x.shape, x.dtype) for name, x in weights.items()}
+    forms = notes.get("layout", {}).get(item, known)
+    return {item: {n: jax.ShapeDtypeStruct(*form, sharding=here) for n, form in forms.items()}}

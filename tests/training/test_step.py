@@ -70,6 +70,6 @@ def test_the_papers_schedule():
 @pytest.mark.parametrize("step", [50, 200, 9000, 20_000])
 def test_a_later_end_makes_no_jump(step):
     before = Schedule.of(OptimizerConfig(), 20_000)
-    after = before.ending_at(60_000, step)
+    after = before.ending_as(Schedule.of(OptimizerConfig(), 60_000), step)
     assert after.rate(step) == pytest.approx(before.rate(step))
     assert after.rate(60_000) == pytest.approx(8e-5)

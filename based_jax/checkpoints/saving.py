@@ -1,0 +1,43 @@
+"""`save`: a model in memory, as an export."""
+
+import os
+
+from based_jax.checkpoints.export import export
+from based_jax.checkpoints.loading import Source, Stored, load_tokenizer, origin_of
+from based_jax.data import tokenizers
+from based_jax.data.tokenizers import Tokenizer
+from based_jax.model.language_model import LanguageModel
+from based_jax.model.weights import Blueprint
+from based_jax.system import terminal
+from pallas_kernels.errors import UserError
+
+
+def save(
+    model: LanguageModel, folder: Source, *, tokenizer: Tokenizer | Source | None = None
+) -> None:
+    """Writes a new folder that `load` and every command read. Every host must call it.
+
+    Args:
+        tokenizer: one from `load_tokenizer`, or whatever that takes. By default it is the model's
+            own, if `train` or `load` gave the model.
+    """
+    Blueprint.of(model)
+    stored = origin_of(model)
+    export(model, tokenizer_for(stored, tokenizer), stored.data, folder)
+
+
+def tokenizer_for(stored: Stored, given: Tokenizer | Source | None) -> Tokenizer:
+    """The one that is `given`, or else the model's own, or with a warning the default."""
+    size = stored.model.config.vocab_size
+    if given is not None:
+        return load_tokenizer(given) if isinstance(given, str | os.PathLike) else given
+    cause = "the model has no tokenizer of its own"
+    if stored.source is not None:
+        try:
+            return load_tokenizer(stored.source)
+        except UserError as error:
+            cause = str(error)
+    as_bytes = size >= tokenizers.ByteTokenizer.vocab_size
+    reading = "its ids are read as bytes" if as_bytes else "its text is its ids, as numerals"
+    terminal.warn(f"{cause}, so {reading}; give tokenizer= for another.")
+    return tokenizers.ByteTokenizer() if as_bytes else tokenizers.numerals(size)

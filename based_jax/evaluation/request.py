@@ -1,0 +1,54 @@
+"""What an evaluation is asked to measure."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+
+from based_jax.checkpoints.loading import ComputeType
+from based_jax.common import checks
+from based_jax.config.loading import as_paths
+from based_jax.config.schema import Format
+
+PAPER_THRESHOLD = 1250
+SLICE_KEYS = ("slice", "train_data", "slice_threshold")
+DATA_KEYS = ("data", "max_tokens", "text_field", "format", *SLICE_KEYS)
+# Each of these does nothing without one of those that it maps to.
+NEEDS = {"task_data": ["tasks"], "shots": ["tasks"], "limit": ["tasks", "recall"]}
+NEEDS |= {"prompt_field": ["recall", "data"], "answer_field": ["recall"]}
+
+
+@dataclasses.dataclass
+class Request:
+    """What to measure. Each field is the flag of `based eval` with that name."""
+
+    data: Sequence[str] = ()
+    train_data: Sequence[str] = ()
+    task_data: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    tasks: Sequence[str] = ()
+    shots: Sequence[int] = ()
+    format: Format | None = None
+    slice: bool = False
+    recall: str | None = None
+    text_field: str | None = None
+    prompt_field: str | None = None
+    answer_field: str | None = None
+    output: str | None = None
+    dtype: ComputeType | None = None
+    length: int | None = None
+    batch_size: int = 8
+    max_tokens: int | None = None
+    limit: int | None = None
+    slice_threshold: int | None = None
+
+    def __post_init__(self) -> None:
+        self.data, self.train_data = as_paths(self.data), as_paths(self.train_data)
+        self.tasks = self.tasks.split(",") if isinstance(self.tasks, str) else self.tasks
+        self.shots = [self.shots] if isinstance(self.shots, int) else self.shots
+        self.output = self.output and os.fspath(self.output)
+        checks.at_least(1, self, "length", "batch_size", "max_tokens", "limit")
+        checks.at_least(0, self, "slice_threshold")
+        checks.literals(self)
+
+    def given(self, *keys: str) -> str | None:
+        """The first of these that is set."""
+        return next((k for k in keys if getattr(self, k) or type(getattr(self, k)) is int), None)
