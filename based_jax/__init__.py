@@ -8,38 +8,60 @@ from typing import TYPE_CHECKING
 from pallas_kernels import lazy
 
 if TYPE_CHECKING:
+    from based_jax import nn, testing
     from based_jax.checkpoints.loading import load, load_tokenizer
+    from based_jax.checkpoints.saving import save
     from based_jax.config.loading import load_config
+    from based_jax.description import describe
+    from based_jax.evaluation.api import evaluate
     from based_jax.inference.generation import generate
     from based_jax.mixers.base import Mixer
+    from based_jax.mixers.recurrent import RecurrentMixer
     from based_jax.model.config import ModelConfig
     from based_jax.model.hybrids import hierarchy_layers, replace_mixers
     from based_jax.model.language_model import LanguageModel
     from based_jax.nn.axes import axis_rules
+    from based_jax.sweeps.api import sweep
+    from based_jax.training.loop import train
 
 __all__ = [
     "LanguageModel",
     "Mixer",
     "ModelConfig",
+    "RecurrentMixer",
     "axis_rules",
+    "describe",
+    "evaluate",
     "generate",
     "hierarchy_layers",
     "load",
     "load_config",
     "load_tokenizer",
+    "nn",
     "replace_mixers",
+    "save",
+    "sweep",
+    "testing",
+    "train",
 ]
 
 __getattr__, __dir__ = lazy.exports(
     __name__,
     {
-        "config.loading": ["load_config"],
         "checkpoints.loading": ["load", "load_tokenizer"],
-        "mixers.base": ["Mixer"],
-        "model.config": ["ModelConfig"],
+        "checkpoints.saving": ["save"],
+        "config.loading": ["load_config"],
+        "evaluation.api": ["evaluate"],
         "inference.generation": ["generate"],
+        "mixers.base": ["Mixer"],
+        "mixers.recurrent": ["RecurrentMixer"],
+        "model.config": ["ModelConfig"],
         "model.hybrids": ["hierarchy_layers", "replace_mixers"],
         "model.language_model": ["LanguageModel"],
         "nn.axes": ["axis_rules"],
+        "sweeps.api": ["sweep"],
+        "description": ["describe"],
+        "training.loop": ["train"],
     },
+    submodules=["nn", "testing"],
 )

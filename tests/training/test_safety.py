@@ -169,7 +169,7 @@ def edit(run, old, new):
 
 
 def test_a_runs_own_config_may_be_edited_only_where_flags_may_change_it(run):
-    assert based(*edit(run, "{steps: 12", "{steps: 13"))["step"] == 13
+    assert based(*edit(run, " steps: 12", " steps: 13"))["step"] == 13
     said = mistake(*edit(run, "weight_decay: 0.1", "weight_decay: 0.2"))
     assert "optimizer.weight_decay was 0.1 and is now 0.2" in said
 
