@@ -15,6 +15,7 @@ COMMANDS = {
     "export": ("export", "Write safetensors, with some layers replaced if you like."),
     "verify": ("verify", "Check a token store or a run against its checksums."),
     "describe": ("describe", "Count a config's parameters and state."),
+    "check": ("check", "Hold each mixer of a config to the contracts."),
     "doctor": ("doctor", "List the devices, and check each kernel on them."),
 }
 

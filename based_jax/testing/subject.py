@@ -1,0 +1,163 @@
+"""The mixer under test: a small one, as a pure function of weights that hide no path."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from based_jax.mixers.base import Mixer, mixer_for
+from based_jax.system.mesh import MeshConfig
+
+LEAST_WIDTH, LEAST_HEAD_WIDTH, MOST_WIDTH = 16, 4, 8192
+# How much of the noise goes to weights that start near zero, and how much to the others. A decay
+# that is pushed past 1 would overflow, so each pair is tried only if those before it run wild.
+NOISE_LEVELS = ((1, 1), (1, 0.2), (1, 0), (0.3, 0.03), (0.3, 0), (0.03, 0), (0, 0))
+Arrays = dict[str, Any]
+
+
+class Subject:
+    """A mixer without its arrays. Making one traces it, and compiles nothing."""
+
+    def __init__(self, config: Any, width: int, dtype: str = "float32") -> None:
+        self.config, self.width, self.dtype = config, width, dtype
+        self._graph, state = nnx.split(nnx.eval_shape(lambda: self._new(0)))
+        self.shapes = _named(state)
+        self._tree: Any = jax.tree.structure(state)
+        learned = {
+            _name(path)
+            for path, variable in jax.tree.leaves_with_path(state, _is_variable)
+            if isinstance(variable, nnx.Param) and not variable.get_metadata().get("constant")
+        }
+        self.weights = [
+            name
+            for name, array in self.shapes.items()
+            if name in learned and jnp.issubdtype(array.dtype, jnp.inexact)
+        ]
+
+    def noise(self) -> Arrays:
+        """Large enough for every path to matter, while a projection keeps its input's size."""
+        rng, shapes = np.random.default_rng(0), {n: self.shapes[n].shape for n in self.weights}
+        return {
+            name: np.float32(rng.standard_normal(shape) * max((16, *shape[-2:-1])) ** -0.5)
+            for name, shape in shapes.items()
+        }
+
+    def arrays(self, seed: Any, noise: Arrays, level: Any) -> Arrays:
+        """Its initial arrays, with noise on the weights alone."""
+        arrays = _named(nnx.state(self._new(seed)))
+        for name in self.weights:
+            weight = arrays[name]
+            share = jnp.where(abs(weight).mean() < 0.1, level[0], level[1])
+            arrays[name] = (weight + share * noise[name]).astype(weight.dtype)
+        return arrays
+
+    def mixer(self, arrays: Arrays) -> Mixer:
+        """A new one for each call, since a mixer may write to its variables."""
+        return nnx.merge(self._graph, self._tree.unflatten(arrays[name] for name in self.shapes))
+
+    def call(self, arrays: Arrays, x: Any, state: Any = None, ids: Any = None) -> Any:
+        return self.mixer(arrays)(x, state=state, segment_ids=ids)
+
+    def trace(self, batch: int, length: int) -> Any:
+        """The shapes of what one plain pass returns."""
+        x = jax.ShapeDtypeStruct((batch, length, self.width), jnp.float32)
+        return jax.eval_shape(self.call, self.shapes, x)
+
+    def state_shapes(self, batch: int, length: int) -> Any:
+        return jax.eval_shape(lambda a: self.mixer(a).init_state(batch, length), self.shapes)
+
+    def state_bytes(self, length: int) -> int:
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.state_shapes(1, length)))
+
+    def _new(self, seed: Any) -> Mixer:
+        make, rngs = mixer_for(self.config), nnx.Rngs(jax.random.key(seed))
+        return make(self.width, self.config, dtype=self.dtype, output_std=0.02, rngs=rngs)
+
+
+def small_subject(config: Any, length: int, known_width: int | None = None) -> Subject:
+    """At the least width at which it runs. If there is none, what went wrong at the first."""
+    widths, errors = _widths(config), []
+    if known_width:
+        widths = [*itertools.takewhile(lambda width: width < known_width, widths), known_width]
+    built = None
+    for width in widths:
+        try:
+            subject = Subject(config, width)
+            built = built or subject
+            if subject.trace(1, length)[0].shape == (1, length, width):
+                return subject
+        except Exception as error:
+            errors.append(error)
+    if built is None:
+        raise errors[0]
+    return built  # The checks will say what is wrong with calling it.
+
+
+def _widths(config: Any) -> list[int]:
+    """Likely widths, best first. A head of one or two channels could hide a fault."""
+    fields = {name: getattr(config, name) for name in getattr(config, "__dataclass_fields__", ())}
+    sizes = {name: n for name, n in fields.items() if type(n) is int and n > 0}
+    heads = [n for name, n in sizes.items() if name.endswith("heads")]
+    least = max([LEAST_WIDTH, *(LEAST_HEAD_WIDTH * n for n in heads)])
+    factors = {1, 3, 5, *sizes.values(), *(a * b for a in heads for b in sizes.values())}
+    widths = {n << shift for n in factors for shift in range(14)}
+    return sorted((w for w in widths if w <= MOST_WIDTH), key=lambda w: (w < least, w))
+
+
+def tame_level(outputs: Callable[[np.ndarray, np.ndarray], Any], x: np.ndarray) -> np.ndarray:
+    """The most noise under which `outputs(level, x)` neither blows up nor magnifies rounding."""
+    levels, finite = np.array(NOISE_LEVELS, np.float32), []
+    for level in levels:
+        y, again = (np.asarray(outputs(level, z), np.float64) for z in (x, jittered(x, 0)))
+        if np.isfinite([y, again]).all():
+            finite.append(level)
+            size, start = abs(y).max(), abs(y[..., :16, :]).max()
+            if size <= 1e3 * start and abs(y - again).max() <= 1e-4 * size:
+                return level
+    return [*finite, levels[-1]][0]
+
+
+def jittered(x: np.ndarray, seed: int) -> np.ndarray:
+    """`x`, as other rounding might have left it."""
+    return x + x * (3e-7 * normal(100 + seed, *x.shape))
+
+
+def normal(seed: int, *shape: int) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@contextlib.contextmanager
+def on_one_device() -> Iterator[None]:
+    """Leaves any mesh for one device of this host, where float32 products are not rounded."""
+    names = tuple(field.name for field in dataclasses.fields(MeshConfig))
+    device = jax.config.jax_default_device
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    mesh = Mesh(np.full((1,) * len(names), device), names)
+    with jax.set_mesh(mesh), jax.default_matmul_precision("highest"), jax.enable_x64(False):
+        yield
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _named(state: Any) -> Arrays:
+    """Every array, under its variable's name."""
+    arrays = {}
+    for path, variable in jax.tree.leaves_with_path(state, _is_variable):
+        leaves = jax.tree.leaves(variable)
+        for index, leaf in enumerate(leaves):
+            arrays[_name(path) + (f"[{index}]" if len(leaves) > 1 else "")] = leaf
+    return arrays
