@@ -21,40 +21,14 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> dict[str, Any]:
     import jax
 
-    from based_jax.model.weights import Blueprint
-    from based_jax.theory.limits import bounds
+    from based_jax.description import describe
 
     # Describing needs no accelerator, and must not take one from a run or wait for a pod.
     jax.config.update("jax_platforms", "cpu")
-    config = options.read_config(values)
-    length = values.length or config.length
-    blueprint, names = Blueprint(config.model), config.model.layer_names
-    state_bytes = blueprint.state_bytes(length)
-    mixers = [
-        {
-            "name": name,
-            "layers": names.count(name),
-            "state_bytes_per_layer": state_bytes[index],
-            "paper_formula_entries": blueprint.model.blocks[index].mixer.paper_state_entries(
-                length
-            ),
-        }
-        for index, name in enumerate(names)
-        if name not in names[:index]
-    ]
-    description = {
-        "parameters": blueprint.parameters,
-        "state_bytes": sum(state_bytes),
-        "length": length,
-        "layers": list(names),
-        "mixers": mixers,
-        "bounds": [
-            {"name": name, **bound._asdict()}
-            for name, bound in bounds(config.model, length, values.composition_steps).items()
-        ],
-    }
-    if values.target is None:
-        return description
-    from based_jax.training.rehearsal import rehearse
-
-    return description | rehearse(config, values.target)
+    return describe(
+        values.config,
+        overrides=values.set,
+        length=values.length,
+        composition_steps=values.composition_steps,
+        target=values.target,
+    )

@@ -4,11 +4,13 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from based_jax.programs.parsing import HELP
 from based_jax.programs.running import fail, run_program
 
 COMMANDS = {
     "train": ("train", "Train a model, or resume a run."),
     "sweep": ("sweep", "Compare configs, choosing each one's learning rate."),
+    "plot": ("plot", "Overlay runs, or draw a sweep against a key, state or parameters."),
     "eval": ("evaluate", "Measure perplexity, recall, or accuracy on tasks."),
     "generate": ("generate", "Continue a prompt."),
     "prepare": ("prepare", "Tokenise a corpus into a token store."),
@@ -22,7 +24,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     name, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    if name in ("--help", "-h", "help"):
+    if name in (*HELP, "--helpfull", "help"):
         lines = (f"  {name:10}{summary}" for name, (_, summary) in COMMANDS.items())
         print("usage: based COMMAND [flags]\n", *lines, "\nSee based COMMAND --help.", sep="\n")
         return 0

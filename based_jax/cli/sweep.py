@@ -1,15 +1,12 @@
 """`based sweep`."""
 
-import itertools
-import json
+from collections.abc import Callable
 from typing import Any
 
 from absl import flags
 
 from based_jax.programs import options
 from pallas_kernels.errors import UserError
-
-MAX_POINTS = 10_000
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -20,6 +17,12 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("vary", [], text, values)
     flags.DEFINE_list("rates", [], "Learning rates to choose among, on validation data.", values)
     flags.DEFINE_list("seeds", ["0"], "The first tries every rate; the rest the best.", values)
+    text = "Sizes each model to each of these budgets of {}; `first` is the first model's own."
+    flags.DEFINE_list("state_bytes", [], text.format("state"), values)
+    flags.DEFINE_list("parameters", [], text.format("parameters"), values)
+    text = "Keys to turn for --{}, as in {}, in the models that have them."
+    flags.DEFINE_list("state_key", [], text.format("state_bytes", "mine.key_dim"), values)
+    flags.DEFINE_list("parameters_key", [], text.format("parameters", "mlp_width"), values)
     text = "The sweep's folder. The same command resumes it."
     flags.DEFINE_string("workdir", None, text, values, required=True)
     options.define_data(values, test=True)
@@ -27,52 +30,39 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> dict[str, Any]:
-    from based_jax.config.loading import load_config
-    from based_jax.data.own_files import check_plot_replaceable
-    from based_jax.sweeps import plots, rows, runner
-    from based_jax.system import hosts, storage
+    from based_jax.sweeps.api import sweep
 
-    points = [
-        runner.Point(
-            ({"config": name} if len(values.config) > 1 or not changes else {}) | changes,
-            options.with_data(values, load_config(name, [*values.set, *_overrides(changes)])),
-        )
-        for name in values.config
-        for changes in _grid(values.vary)
-    ]
-    rates, seeds = _numbers(values, "rates", float), _numbers(values, "seeds", int)
+    passed = "state_key parameters_key data eval_data test_data format index count together"
+    given: Any = {name: getattr(values, name) for name in passed.split()} | {
+        "vary": _axes(values.vary),
+        "overrides": values.set,
+        "rates": _numbers(values, "rates", float),
+        "seeds": _numbers(values, "seeds", int),
+        "state_bytes": _numbers(values, "state_bytes", _budget),
+        "parameters": _numbers(values, "parameters", _budget),
+    }
     options.connect_hosts(values)
-    workdir = storage.resolve(values.workdir)
-    hosts.on_first(lambda: check_plot_replaceable(workdir / plots.SWEEP_PLOT))
-    sweep = runner.Sweep(points, rates, seeds)
-    results, finished = sweep.run(workdir, values.index, values.count, values.together)
-    rows.publish(results, workdir, plots.draw_sweep)
-    return {"points": rows.summary(results), "finished": finished, "workdir": str(workdir)}
+    return sweep(values.config, values.workdir, **given)
 
 
-def _grid(axes: list[str]) -> list[dict[str, Any]]:
+def _axes(axes: list[str]) -> dict[str, list[Any]]:
     from based_jax.config.yaml_text import parse_yaml
 
-    choices, size = {}, 1
+    choices = {}
     for axis in axes:
         key, _, text = axis.partition("=")
         options = parse_yaml(f"[{text}]", f"--vary={key}")
-        if key in ("optimizer.learning_rate", "train.seed", "data.seed"):
-            raise UserError(f"vary {key} with --rates or --seeds")
         if not options or key in choices:
             raise UserError(f"--vary looks like model.width=32,64, once for a key; not {axis!r}")
-        choices[key], size = options, size * len(options)
-    if size > MAX_POINTS:
-        raise UserError(f"{size:,} combinations are past the limit of {MAX_POINTS:,}; vary less")
-    return [dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())]
+        choices[key] = options
+    return choices
 
 
-def _overrides(changes: dict[str, Any]) -> list[str]:
-    return [f"{key}={json.dumps(value, default=str)}" for key, value in changes.items()]
+def _budget(text: str) -> float | str:
+    return text if text == "first" else float(text)
 
 
-def _numbers(values: flags.FlagValues, name: str, kind: type) -> list[Any]:
-
+def _numbers(values: flags.FlagValues, name: str, kind: Callable[[str], Any]) -> list[Any]:
     try:
         return [kind(text) for text in getattr(values, name)]
     except ValueError as error:

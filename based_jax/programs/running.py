@@ -10,6 +10,7 @@ from typing import Any
 
 from absl import flags
 
+from based_jax.programs import parsing
 from based_jax.system import preemption, terminal
 from based_jax.system.tables import readable
 from pallas_kernels.errors import UserError
@@ -27,29 +28,18 @@ def run_program(
 ) -> int:
     """Parses `args`, runs, and prints the result. A user's mistake is one line and status 2.
 
-    `operand` is a flag whose value may be given without its name.
+    `operand` is a flag whose value, or values, may be given without its name.
     """
     values = flags.FlagValues()
     define_flags(values)
     flags.DEFINE_bool("json", False, "Print the result as one JSON object.", flag_values=values)
-    if {"--help", "-h"} & set(args):
-        usage = f"{program} {operand.upper()}" if operand else program
-        print(f"usage: {usage} [flags]\n\n{summary}\n")
-        for flag in (values[name] for name in values):
-            default = f" Default: {flag.default}." if flag.default else ""
-            text = f"--{flag.name}: {flag.help.split(';' + chr(10))[0]}{default}"
-            print(flags.text_wrap(text, 100, indent=" " * 6, firstline_indent="  "))
-        return 0
     try:
-        extra = values([program, *_one_override_a_flag(args, values)])[1:]
-        if operand and values[operand].value is None:
-            if not extra:
-                raise flags.Error(f"give a {operand}")
-            values[operand].parse(extra.pop(0))
-        if extra:
-            raise flags.Error(f"unexpected argument {extra[0]!r}")
+        text = parsing.parse(values, args, program, summary, operand)
     except flags.Error as error:
         return fail(program, f"{str(error).rstrip('.')}; see {program} --help")
+    if text is not None:
+        print(text, end="")
+        return 0
 
     # Of several hosts none may die alone, however early the signal. One alone has nothing to lose.
     several = "preempted_status" in values and (values.cluster or values.coordinator)
@@ -99,16 +89,6 @@ def _as_mistake(error: Exception) -> str | None:
             "or in training raise train.microbatches"
         )
     return None
-
-
-def _one_override_a_flag(args: Sequence[str], values: flags.FlagValues) -> Iterator[str]:
-    """absl takes one value a flag, so `--set a=1 b=2` becomes `--set a=1 --set=b=2`."""
-    setting = is_value = False
-    for arg in args:
-        name = arg.lstrip("-") if arg.startswith("-") and not is_value else ""
-        yield f"--set={arg}" if setting and "=" in arg and not (name or is_value) else arg
-        setting |= name.partition("=")[0] == "set"
-        is_value = name in values and not values[name].boolean
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from based_jax.config.schema import Config
 from based_jax.data.protocol import TrainingData
 from based_jax.data.token_files import ArrayFile
 from based_jax.mixers.base import mixer_for
+from based_jax.sweeps.scripted import definitions_of, is_scripted
 from based_jax.system import storage
 
 Contents = dict[str, str | None]
@@ -47,15 +48,26 @@ def of_code(config: Config) -> str | None:
     mixers = [config.model.mixers[name] for name in config.model.layer_names]
     classes = [cls for mixer in mixers for cls in (mixer_for(mixer), type(mixer))]
     found: dict[str, ModuleType] = {}
+    scripted = [cls for cls in classes if is_scripted(cls)]
     for cls in classes:
-        if cls.__module__.partition(".")[0] not in _OURS:
+        if cls not in scripted and cls.__module__.partition(".")[0] not in _OURS:
             _gather(sys.modules[cls.__module__], found)
     try:
+        definitions, modules = definitions_of(scripted)
+        for module in filter(_is_users, modules):
+            _gather(module, found)
         # Parsed and written out again, so that comments and layout do not count.
         sources = [ast.unparse(ast.parse(_source(found[name]))) for name in sorted(found)]
-    except (OSError, SyntaxError):  # A notebook's cell has no file.
+        sources += definitions
+    except (OSError, SyntaxError):  # Code that was typed at a prompt may have no source.
         return None
     return hashlib.sha256("\0".join(sources).encode()).hexdigest()[:16] if sources else ""
+
+
+def _is_users(module: ModuleType) -> bool:
+    path = getattr(module, "__file__", None) or ""
+    library = path.startswith(tuple(_INSTALLED)) or "site-packages" in path
+    return path.endswith(".py") and not library and module.__name__.partition(".")[0] not in _OURS
 
 
 def _source(module: ModuleType) -> bytes:
@@ -67,9 +79,8 @@ def _gather(module: ModuleType, found: dict[str, ModuleType]) -> None:
     for name in _imported_by(module):
         other = sys.modules.get(name)
         path, package = getattr(other, "__file__", None) or "", name.partition(".")[0]
-        library = path.startswith(tuple(_INSTALLED)) or "site-packages" in path
-        own = package == module.__name__.partition(".")[0] or not (library or package in _OURS)
-        if other and own and path.endswith(".py") and name not in found:
+        sibling = package == module.__name__.partition(".")[0] and path.endswith(".py")
+        if other and (sibling or _is_users(other)) and name not in found:
             _gather(other, found)
 
 

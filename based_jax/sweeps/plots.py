@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from based_jax.sweeps.rows import Row, chosen, headline, spread
+from based_jax.sweeps.rows import BUDGET_LABELS, Row, chosen, headline, spread
 from based_jax.system import plotting
 
 SWEEP_PLOT = "sweep.png"
@@ -45,16 +45,19 @@ def draw_bars(axes: Any, rows: list[Row], name: Callable[[Row], str]) -> None:
 
 
 def draw_sweep(rows: list[Row], workdir: epath.Path) -> None:
-    """Each point's main score against its state, for a sweep that has no plot of its own."""
+    """Each point's main score against its size, for a sweep that has no plot of its own."""
+    budgets = [what for what, label in BUDGET_LABELS.items() if label in rows[0]["point"]]
+    size = [*budgets, "state_bytes"][0]
     figure, (axes,) = plotting.new_figure()
     draw_curves(
         axes,
         rows,
-        lambda row: ", ".join(map(str, row["point"].values())),
-        lambda row: row["state_bytes"],
+        lambda row: ", ".join(str(v) for k, v in row["point"].items() if k != BUDGET_LABELS[size]),
+        lambda row: row[size],
     )
     names = [headline(row)[0] for row in rows if row["status"] == "finished"]
-    axes.set(xscale="log", xlabel="state (bytes)", ylabel=[*names, ""][0].replace("_", " "))
-    plotting.plain_log_labels(axes.xaxis)
+    xlabel = size.replace("state_bytes", "state (bytes)")
+    axes.set(xscale="log", xlabel=xlabel, ylabel=[*names, ""][0].replace("_", " "))
+    plotting.readable_log_labels(axes.xaxis)
     figure.legend(loc="outside right upper", fontsize="small")
     plotting.save_figure(figure, workdir / SWEEP_PLOT)

@@ -20,6 +20,8 @@ from pallas_kernels.errors import UserError
 
 FORMAT, FORMAT_VERSION = "based-jax sweep row", 1
 Row = dict[str, Any]
+# A point that is sized to a budget of one of these has that budget as a label.
+BUDGET_LABELS = {"state_bytes": "state_budget", "parameters": "parameter_budget"}
 _KEYS = {"point", "config", "learning_rate", "seed", "status", "validation", "test", "state_bytes"}
 
 
@@ -31,10 +33,12 @@ class RowFolder:
 
     def read(self) -> dict[str, Row]:
         """By the id of each row's config."""
+        return {run_id(from_fields(Config, row["config"])): row for row in self.rows()}
+
+    def rows(self) -> list[Row]:
         paths = [path for path in storage.children(self.path) if path.suffix == ".json"]
         paths = [path for path in paths if not path.name.startswith(".")]
-        rows = [_checked(storage.read_json(path), path) for path in paths]
-        return {run_id(from_fields(Config, row["config"])): row for row in rows}
+        return [_checked(storage.read_json(path), path) for path in paths]
 
     def write(self, name: str, row: Row) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -104,9 +108,12 @@ def summary(rows: Iterable[Row]) -> list[Row]:
     lines = []
     for seeds in chosen(rows):
         first, finished = seeds[0], [row for row in seeds if row["status"] == "finished"]
-        line = first["point"] | {
-            k: first[k] for k in ("parameters", "state_bytes", "learning_rate")
-        }
+        line = dict(first["point"])
+        if fits := (first.get("budgets") or {}).values():
+            sizes = [f"{fit['key'].rpartition('.')[2]}={fit['size']}" for fit in fits]
+            sizes += [f"mlp_width={fit['mlp_width']}" for fit in fits if "mlp_width" in fit]
+            line["sized"] = " ".join(sizes)
+        line |= {k: first[k] for k in ("parameters", "state_bytes", "learning_rate")}
         line |= {"seeds": len(finished), "diverged": len(seeds) - len(finished)}
         if finished:
             mean, least, most = spread(seeds, lambda row: headline(row)[1])

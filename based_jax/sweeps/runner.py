@@ -35,11 +35,20 @@ Scorer = Callable[..., dict[str, Any]]
 
 
 class Point(NamedTuple):
-    """A config, and the labels that tell it from the others. If `once`, it gets one seed only."""
+    """A config, and the labels that tell it from the others. If `once`, it gets one seed only.
+
+    `budgets` says how it was sized, if it was.
+    """
 
     labels: dict[str, Any]
     config: Config
     once: bool = False
+    budgets: dict[str, Any] | None = None
+
+    def stamped(self, row: Row) -> Row:
+        """`row` as this point's, since another point or sweep may have made it."""
+        own = {"point": self.labels} | ({"budgets": self.budgets} if self.budgets else {})
+        return own | {key: row[key] for key in row if key not in ("point", "budgets")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,12 +97,12 @@ class Sweep:
                 trainer = trainers.pop(0)
                 while configs := self._missing(point, ledger):
                     for config, row in self._train(trainer, configs, ledger, together):
-                        ledger.add(config, row := {"point": point.labels} | row)
+                        ledger.add(config, row := point.stamped(row))
                         _announce(row)
                 jax.clear_caches()  # A long sweep would otherwise keep every executable.
         ledger.read()
         rows = [
-            found | {"point": point.labels}
+            point.stamped(found)
             for point in points
             for config in self._plan(point, ledger)
             if (found := ledger.row(config))

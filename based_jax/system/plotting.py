@@ -2,13 +2,15 @@
 
 import io
 import os
+import textwrap
 from typing import Any
 
 import matplotlib
+from etils import epath
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from based_jax.system import storage
+from based_jax.system import storage, terminal
 
 STYLE: Any = {
     "axes.grid": True,
@@ -18,6 +20,10 @@ STYLE: Any = {
     "legend.frameon": False,
     "text.parse_math": False,  # Labels hold users' names, dollar signs and all.
 }
+SOFTWARE, LABEL_WIDTH, LEGEND_ROWS = "based-jax", 40, 20
+SHORT_NUMBERS = ticker.FuncFormatter(
+    lambda x, place: f"{x:,.12g}" if abs(x) < 1e5 else ticker.EngFormatter(sep="")(x)
+)
 
 
 def new_figure(
@@ -45,8 +51,32 @@ def plain_log_labels(axis: Any) -> None:
     axis.set_minor_formatter(ticker.NullFormatter())
 
 
+def readable_log_labels(axis: Any) -> None:
+    """`plain_log_labels` for any range: even steps if it is narrow, and short large numbers."""
+    plain_log_labels(axis)
+    least, most = axis.get_view_interval()
+    if most < 10 * least:
+        axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axis.set_major_formatter(SHORT_NUMBERS)
+
+
+def legend_beside(figure: Figure, handles: dict[str, Any]) -> None:
+    """Widens the figure by its legend, so that long names take nothing from the panels."""
+    names = [label(textwrap.fill(terminal.printable(name), LABEL_WIDTH)) for name in handles]
+    columns = -(-sum(1 + name.count("\n") for name in names) // LEGEND_ROWS)
+    options: Any = {"loc": "outside right center", "fontsize": "small", "ncols": columns}
+    legend = figure.legend(list(handles.values()), names, **options)
+    figure.set_figwidth(figure.get_figwidth() + legend.get_window_extent().width / figure.dpi)
+
+
+def is_signed(path: epath.Path) -> bool:
+    """Whether `save_figure` wrote this file."""
+    with path.open("rb") as file:
+        return f"tEXtSoftware\0{SOFTWARE}".encode() in file.read(256)  # type: ignore[operator]
+
+
 def save_figure(figure: Figure, path: str | os.PathLike) -> None:
     image = io.BytesIO()
     # By this name a later command knows that the file is ours to replace.
-    figure.savefig(image, format="png", dpi=130, metadata={"Software": "based-jax"})
+    figure.savefig(image, format="png", dpi=130, metadata={"Software": SOFTWARE})
     storage.write_atomically(storage.resolve(path), image.getvalue())
