@@ -30,14 +30,16 @@ def of_text(data: TrainingData) -> Contents:
     return {**data.fingerprints, **held_out}
 
 
-def of_weights(source: str | None) -> str | None:
+def of_weights(source: str | None, step: int | None = None) -> str | None:
     if source is None:
         return ""
     run = RunFolder(source)
     if not run.path.is_dir():  # A hub id, or a folder that has since been deleted.
         return None
     if steps := saved_steps(run.checkpoints):  # Its notes hold a sum of each array.
-        notes = run.checkpoints / str(steps[-1]) / "notes" / "metadata"
+        if step not in (None, *steps):
+            return None
+        notes = run.checkpoints / str(step or steps[-1]) / "notes" / "metadata"
         return f"{zlib.crc32(notes.read_bytes()):08x}"
     files = (path for path in storage.children(run.path) if path.suffix in (".safetensors", ".bin"))
     return ",".join(ArrayFile(path, "u1", path.stat().length).fingerprint() for path in files)

@@ -28,7 +28,7 @@ TRIAL, TRIAL_FORMAT, TRIAL_VERSION = "trial.json", "based-jax sweep trial", 1
 # These change no result. `eval_every` is one of them unless a run can stop early.
 IDLE_KEYS = (
     *("log_every", "eval_every", "checkpoint_every", "keep_checkpoints"),
-    *("peak_teraflops", "microbatches", "remat"),
+    *("peak_teraflops", "microbatches", "remat", "require_causal", "wandb_project"),
 )
 HELD_OUT = ("validation", "test")
 
@@ -92,7 +92,10 @@ class Ledger:
             seen = contents.of_text(data) if data else text
             if edits := [name for name in seen if seen[name] != text[name]]:
                 raise self._refusal(config, edits)
-        return text | {"weights": self._weights(config.train.init_from), "code": self._code(config)}
+        train, distill = config.train, config.distill
+        weights = self._weights(train.branch_from or train.init_from, train.branch_step)
+        teacher = {"teacher": self._weights(distill.teacher)} if distill else {}
+        return text | teacher | {"weights": weights, "code": self._code(config)}
 
     def open_data(self, config: Config) -> TrainingData:
         """With documents that end as they did when the sweep began."""
@@ -160,6 +163,7 @@ class Ledger:
         stops_early = config.train.stop_accuracy is not None
         idle = [key for key in self._idle if not (key == "eval_every" and stops_early)]
         defaults = {key: getattr(TrainConfig(), key) for key in (*idle, "init_from")}
+        defaults["branch_from"] = config.train.branch_from and "a run"
         paths: Any = {"train": (), "eval": (), "test": (), "tokenizer": "", "format": "auto"}
         return run_id(
             dataclasses.replace(
@@ -167,6 +171,7 @@ class Ledger:
                 model=config.model.with_kernels("auto") if self._kernels_idle else config.model,
                 data=dataclasses.replace(config.data, **paths),
                 train=dataclasses.replace(config.train, **defaults),
+                distill=config.distill and dataclasses.replace(config.distill, teacher=""),
             )
         )
 
@@ -215,6 +220,7 @@ _TOLD = {
     "validation": "held-out data",
     "test": "test data",
     "weights": "weights in",
+    "teacher": "teacher",
     "code": "code of your mixer",
 }
 
@@ -223,7 +229,9 @@ def _places(fields: dict[str, Any]) -> dict[str, list[str]]:
     """Where each of a config's contents comes from, in one spelling."""
     data = fields["data"]
     named = {"data": data["train"], "validation": data["eval"], "test": data["test"]}
-    named |= {"tokenizer": [data["tokenizer"]], "weights": [fields["train"]["init_from"]]}
+    train, teacher = fields["train"], (fields.get("distill") or {}).get("teacher")
+    named |= {"tokenizer": [data["tokenizer"]], "teacher": [teacher]}
+    named["weights"] = [train.get("branch_from") or train["init_from"]]
     kinds = (mixer["kind"] for mixer in fields["model"]["mixers"].values())
     places = {name: [_spelling(path) for path in named[name] if path] for name in named}
     return places | {"code": sorted({kind for kind in kinds if ":" in kind})}

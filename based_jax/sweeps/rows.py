@@ -118,7 +118,7 @@ def summary(rows: Iterable[Row]) -> list[Row]:
         if finished:
             mean, least, most = spread(seeds, lambda row: headline(row)[1])
             line |= {headline(finished[0])[0]: mean, "least": least, "most": most}
-        lines.append(line)
+        lines.append(line | ({"warning": first["warning"]} if "warning" in first else {}))
     return lines
 
 

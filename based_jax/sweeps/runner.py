@@ -21,7 +21,7 @@ from based_jax.model.language_model import LanguageModel
 from based_jax.sweeps.ledger import Ledger
 from based_jax.sweeps.rows import Row, best_rate, check_own_rows
 from based_jax.sweeps.together import train_together
-from based_jax.system import hosts, preemption
+from based_jax.system import hosts, preemption, terminal
 from based_jax.system.mesh import make_mesh
 from based_jax.system.preemption import Preempted
 from based_jax.training.loop import sitting
@@ -127,9 +127,15 @@ class Sweep:
         if "validation" not in data.checksums:
             raise UserError("a sweep compares runs on held-out text; give --eval_data")
         if together == "yes" and not _can_batch(config, mesh.size):
-            raise UserError("only new models on a task and one device train together; set it to no")
+            raise UserError(
+                "only new models on a task and one device train together, with no teacher or "
+                "wandb_project; set it to no"
+            )
         ledger.contents(config, data)
-        return Trainer(config, mesh)
+        trainer = Trainer(config, mesh)
+        if (warning := trainer.warning(data)) and hosts.is_first():
+            terminal.warn(warning)
+        return trainer
 
     def _train(
         self, trainer: Trainer, configs: list[Config], ledger: Ledger, wanted: Together
@@ -171,13 +177,16 @@ class Sweep:
             "state_bytes": sum(blueprint.state_bytes(data.longest_test)),
             "state_length": data.longest_test,
             **scores,
+            **({"warning": warning} if (warning := trainer.warning(data)) else {}),
             "fingerprints": data.fingerprints,
             "config": to_fields(config),
         }
 
 
 def _can_batch(config: Config, devices: int) -> bool:
-    return config.task is not None and devices == 1 and config.train.init_from is None
+    train = config.train
+    needs_a_folder = train.init_from, train.branch_from, train.wandb_project, config.distill
+    return config.task is not None and devices == 1 and not any(needs_a_folder)
 
 
 def _alone(

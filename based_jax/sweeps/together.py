@@ -41,7 +41,7 @@ def train_together(
             ends.setdefault(index, (None, step))
         for index, (trainer, data) in enumerate(runs if evaluation_due(step, settings) else ()):
             if index not in ends:
-                model = trainer.blueprint.build({n: w[index] for n, w in state.weights.items()})
+                model = trainer.adapted.build({n: w[index] for n, w in state.weights.items()})
                 scores = held_out_scores(model, data, "validation", trainer.mesh, settings)
                 if last or good_enough({"eval_accuracy": scores["accuracy"]}, settings):
                     ends[index] = model, step

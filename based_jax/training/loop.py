@@ -18,7 +18,7 @@ from based_jax.data.protocol import TrainingData
 from based_jax.data.training_data import open_data
 from based_jax.model.language_model import LanguageModel
 from based_jax.model.weights import Blueprint
-from based_jax.system import hosts, preemption
+from based_jax.system import hosts, preemption, terminal
 from based_jax.system.locking import sole_writer
 from based_jax.system.mesh import make_mesh
 from based_jax.training import own_code, resume, run_tokenizer
@@ -87,6 +87,8 @@ def sitting(
     config, settings = trainer.config, trainer.config.train
     if settings.wandb_project is not None:
         hosts.on_first(require_wandb)
+    if (warning := trainer.warning(data)) and hosts.is_first():
+        terminal.warn(warning)
     objective: Any = trainer.live_objective()
     fingerprints, own = data.fingerprints, own_code.digests(trainer)
     if config.distill is not None:
@@ -118,4 +120,7 @@ def sitting(
     if not report["finished"]:
         preemption.note_stop()
     stored = loading.remembered(loading.of_run(trainer.model(progress.state), config, run.path))
-    return Outcome(stored.model, report | {"workdir": str(run.path), "plot": str(log.plot_path)})
+    report |= {"workdir": str(run.path), "plot": str(log.plot_path)}
+    if warning and hosts.is_first():
+        terminal.warn(warning)
+    return Outcome(stored.model, report | ({"warning": warning} if warning else {}))

@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from based_jax.common.token_ids import IGNORED
 from based_jax.config.schema import Config
 from based_jax.data.batches import Batch
+from based_jax.data.protocol import TrainingData
 from based_jax.mixers.base import mixer_for
 from based_jax.model.language_model import LanguageModel
 from based_jax.model.lora import Adapted
@@ -21,6 +22,7 @@ from based_jax.model.weights import Blueprint, Weights, matching
 from based_jax.system.compiling import shared
 from based_jax.system.mesh import batch_shards, make_mesh
 from based_jax.training import objectives, optimizers
+from based_jax.training.causality import causality_warning
 from based_jax.training.distillation import Distillation
 from based_jax.training.objectives import Objective
 from pallas_kernels.errors import UserError
@@ -69,6 +71,7 @@ class Trainer:
         else:
             raise UserError("`distill` is an objective too; drop it from the config, or drop yours")
 
+        self._warnings: dict[int, str | None] = {}
         self._whole = NamedSharding(mesh, PartitionSpec())
         self._shapes = jax.eval_shape(self._start, self.adapted.shapes, self.seed, self.objective)
         self.shardings = self._lay_out()
@@ -148,6 +151,13 @@ class Trainer:
     @property
     def seed(self) -> np.uint32:
         return np.uint32(self.config.train.seed)
+
+    def warning(self, data: TrainingData) -> str | None:
+        """What must stand beside this model's figures, if anything. Every host must ask."""
+        length, required = max(data.shapes)[0], self.config.train.require_causal
+        if length not in self._warnings:
+            self._warnings[length] = causality_warning(self.blueprint, length, required)
+        return self._warnings[length]
 
     def model(self, state: TrainState) -> LanguageModel:
         """It shares the state's arrays, which the next step uses up."""

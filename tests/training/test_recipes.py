@@ -3,6 +3,7 @@
 import json
 import os
 import pathlib
+import shutil
 import signal
 import subprocess
 import sys
@@ -216,6 +217,20 @@ def test_a_run_refuses_another_teacher(parent):
     based_jax.train(small(f"distill.teacher={parent}", "train.steps=1", "data.eval=[]"), "run")
     with pytest.raises(ValueError, match="its teacher .* had other contents"):
         based_jax.train(small("distill.teacher=second", "data.eval=[]"), "run")
+
+
+def test_a_sweep_of_branches_knows_its_parent_and_teacher_by_their_weights(parent):
+    based_jax.save(model := based_jax.load(parent), "teacher")
+    config = small(f"train.branch_from={parent}", "train.branch_step=4", "distill.teacher=teacher")
+    first = based_jax.sweep(config, "sweep")["points"]
+    assert (
+        based_jax.sweep(config, "sweep", overrides="distill.teacher=./teacher")["points"] == first
+    )
+    assert len(os.listdir("sweep/runs")) == 1
+    shutil.rmtree("teacher")
+    based_jax.save(jax.tree.map(lambda x: x * 2, model), "teacher", tokenizer="bytes")
+    with pytest.raises(ValueError, match="the teacher .* changed since the sweep began"):
+        based_jax.sweep(config, "sweep")
 
 
 RECIPES = {
