@@ -6,6 +6,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from based_jax.nn.axes import Axes, constrain
+from pallas_kernels.core.derivatives import with_backward
 
 INIT_STD = 0.02
 
@@ -39,9 +40,8 @@ def precision_for(dtype: DTypeLike) -> str | None:
     return "highest" if jnp.dtype(dtype) == jnp.float32 else None
 
 
-@jax.custom_vjp
-def _project(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    return jnp.matmul(x, kernel, precision=precision_for(x.dtype))
+def _project_forward(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple]:
+    return jnp.matmul(x, kernel, precision=precision_for(x.dtype)), (x, kernel)
 
 
 def _project_backward(saved: tuple, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -52,7 +52,7 @@ def _project_backward(saved: tuple, dy: jax.Array) -> tuple[jax.Array, jax.Array
     return jnp.matmul(dy, kernel.T, precision=precision), d_kernel
 
 
-_project.defvjp(lambda x, kernel: (_project(x, kernel), (x, kernel)), _project_backward)
+_project = with_backward(_project_forward, _project_backward, lambda saved: saved)
 
 
 class Dense(nnx.Module):

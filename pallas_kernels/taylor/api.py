@@ -52,7 +52,7 @@ def taylor_attention(
 
         out_i = Σ_{j≤i} γ^(i-j) κ_ij v_j / Σ_{j≤i} κ_ij,  κ = 1 + s + s²/2,  s = q_i·k_j/√dim
 
-    Differentiable, in reverse mode, in `q`, `k`, `v` and `state`.
+    Differentiable in `q`, `k`, `v` and `state`; on a fused back end, once and in reverse mode.
 
     Args:
         q, k: [batch, time, heads, dim].
@@ -71,7 +71,7 @@ def taylor_attention(
     _check(q, k, v, state, segment_ids)
     options = {"interpret": interpret, "precise": precise}
     choice = choose_taylor(q, v, implementation=implementation, **options)
-    attend = functools.partial(run, TAYLOR.run_with(choice), **options)
+    attend = TAYLOR.guarded(choice, functools.partial(run, TAYLOR.run_with(choice), **options), 4)
     moments, segment = state or (None, None)
     log_decay = _checked_decay(numerator_log_decay, heads=q.shape[2])
     if segment_ids is None:

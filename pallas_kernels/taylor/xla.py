@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels.core.derivatives import with_backward
 from pallas_kernels.core.layout import materialised, pad_time
 from pallas_kernels.core.precision import attend_in_float32, einsum_for
 from pallas_kernels.core.segments import PADDING
@@ -146,13 +147,6 @@ def _loop(step: Any, carry: Any, inputs: Any, reverse: bool = False) -> tuple[An
     return lax.scan(step, carry, inputs, reverse=reverse, unroll=2 if count >= LONG_LOOP else 1)
 
 
-@jax.custom_vjp
-def _scan(
-    qkv: tuple, memory: jax.Array | None, chunks: _Chunk, log_decay: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
-    return _scan_forward(qkv, memory, chunks, log_decay)[0]
-
-
 def _scan_forward(
     qkv: tuple, memory: jax.Array | None, chunks: _Chunk, log_decay: jax.Array | None
 ) -> tuple:
@@ -216,11 +210,20 @@ def _scan_backward(saved: tuple, cotangents: tuple) -> tuple:
     prepared: tuple = _loop(forward_step, memory, (pieces, chunks, reciprocal))[1]
     gradients: tuple
     d_memory, gradients = _loop(reverse_step, d_memory, (pieces, chunks, *prepared), reverse=True)
-    whole = (jnp.moveaxis(x, (0, 4), (1, 2)).reshape(*out.shape[:3], -1) for x in gradients)
-    return tuple(whole), d_memory, None, None
+    return tuple(map(_joined, gradients)), d_memory, None, None
 
 
-_scan.defvjp(_scan_forward, _scan_backward)
+def _scan_arguments(saved: tuple) -> tuple:
+    (q, k, with_ones), _, memory, chunks, log_decay, _ = saved
+    return (_joined(q), _joined(k), _joined(with_ones)[..., :-1]), memory, chunks, log_decay
+
+
+def _joined(x: jax.Array) -> jax.Array:
+    """From [chunks, batch, heads, dim, chunk] to [batch, time, heads, dim]."""
+    return jnp.moveaxis(x, (0, 4), (1, 2)).reshape(x.shape[1], -1, *x.shape[2:4])
+
+
+_scan = with_backward(_scan_forward, _scan_backward, _scan_arguments)
 
 
 def _features_pullback(x: jax.Array, d_features: jax.Array, weights: np.ndarray) -> jax.Array:

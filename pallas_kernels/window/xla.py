@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.core.derivatives import with_backward
 from pallas_kernels.core.layout import materialised, pad_time
 from pallas_kernels.core.precision import einsum_for
 from pallas_kernels.window import xla_tiled
@@ -48,7 +49,9 @@ def attend(
     band = _Band.plan(length, keys, window, block)
     pad = functools.partial(pad_time, after=-length % band.block)
     q = pad(q).reshape(batch, -1, band.block, kv_heads, heads // kv_heads, q.shape[-1])
-    out = _banded(band, q.swapaxes(0, 1), pad(k), pad(v), pad(documents, fill=EMPTY))
+    forward, backward = functools.partial(_forward, band), functools.partial(_backward, band)
+    banded = with_backward(forward, backward, lambda saved: saved[:4])
+    out = banded(q.swapaxes(0, 1), pad(k), pad(v), pad(documents, fill=EMPTY))
     return out.swapaxes(0, 1).reshape(batch, -1, heads, v.shape[-1])[:, :length]
 
 
@@ -95,15 +98,8 @@ class _Band(NamedTuple):
         return materialised(jnp.where(visible, 0, MASKED))[:, None, None]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _banded(
-    band: _Band, q: jax.Array, k: jax.Array, v: jax.Array, documents: jax.Array
-) -> jax.Array:
-    """q: [blocks, batch, block, kv_heads, group, dim]."""
-    return _forward(band, q, k, v, documents)[0]
-
-
 def _forward(band: _Band, q: jax.Array, k: jax.Array, v: jax.Array, documents: jax.Array) -> tuple:
+    """q: [blocks, batch, block, kv_heads, group, dim]."""
     einsum, scale = einsum_for(q.dtype), q.shape[-1] ** -0.5
 
     def attend_block(inputs: tuple) -> tuple:
@@ -145,6 +141,3 @@ def _backward(band: _Band, saved: tuple, d_out: jax.Array) -> tuple:
     dq: jax.Array
     (dk, dv), dq = lax.scan(pull_block, zeros, (jnp.arange(len(q)), q, out, log_total, d_out))
     return dq, dk.astype(k.dtype), dv.astype(v.dtype), None
-
-
-_banded.defvjp(_forward, _backward)

@@ -17,6 +17,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.core.derivatives import with_backward
+from pallas_kernels.core.gradients import with_derivatives_of
 from pallas_kernels.core.layout import materialised, pad_time
 from pallas_kernels.core.precision import einsum_for
 from pallas_kernels.window.ring import EMPTY
@@ -67,8 +69,9 @@ class _Sight(NamedTuple):
     first: jax.Array
     last: jax.Array
 
-    def fold_tiles(self, span: int, visit: Callable[..., Any], carry: Any) -> Any:
+    def fold(self, keys: jax.Array, visit: Callable[..., Any], carry: Any) -> Any:
         """Calls `visit(tile, mask, carry)` for each tile in sight; `mask` is applied to scores."""
+        span = keys.shape[3]
         start, stop = self.first.min() // span, self.last[-1] // span + 1
         clear_start = -(-self.first.max() // span)
         clear = jnp.maximum((self.last[0] + 1) // span - clear_start, 0)
@@ -79,6 +82,19 @@ class _Sight(NamedTuple):
 
         carry = lax.fori_loop(start, stop - clear, visit_edge, carry)
         return lax.fori_loop(0, clear, lambda n, x: visit(clear_start + n, lambda s: s, x), carry)
+
+    def fold_fixed(self, keys: jax.Array, visit: Callable[..., Any], carry: Any) -> Any:
+        """`fold` in a loop of fixed length, which alone can be differentiated in reverse."""
+        span = keys.shape[3]
+
+        def step(carry: Any, tile: jax.Array) -> tuple[Any, None]:
+            seen = (self.first.min() // span <= tile) & (tile <= self.last[-1] // span)
+            mask = functools.partial(self._masked, tile * span)
+            return lax.cond(seen, functools.partial(visit, tile, mask), lambda x: x, carry), None
+
+        # Each is made again in the backward pass, or every block's scores would be kept.
+        steps = functools.partial(lax.scan, jax.checkpoint(step), xs=jnp.arange(len(keys)))
+        return jax.checkpoint(steps)(carry)[0]
 
     def _masked(self, offset: jax.Array, scores: jax.Array) -> jax.Array:
         key = offset + jnp.arange(scores.shape[2])[:, None]
@@ -93,13 +109,8 @@ def _both_layouts(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return x, materialised(x.mT)
 
 
-@jax.custom_vjp
-def _tiled(q: jax.Array, k: jax.Array, v: jax.Array, sight: _Sight) -> jax.Array:
+def _forward(fold: Callable, q: jax.Array, k: jax.Array, v: jax.Array, sight: _Sight) -> tuple:
     """Arrays are [blocks or tiles, batch, kv_heads, queries or keys, dim]."""
-    return _forward(q, k, v, sight)[0]
-
-
-def _forward(q: jax.Array, k: jax.Array, v: jax.Array, sight: _Sight) -> tuple:
     product, scale = _product_for(q), q.shape[-1] ** -0.5
     keys = materialised(k)
     # A row of ones under the values makes their product sum the weights too.
@@ -117,16 +128,16 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, sight: _Sight) -> tuple:
             return peak, so_far[1] * shrink + product(values[tile], weights)
 
         sums = jnp.zeros((*values.shape[1:4], q.shape[3]), jnp.float32)
-        peak, sums = sight.fold_tiles(k.shape[3], visit, (sums[:, :, :1] + MASKED, sums))
+        peak, sums = fold(sight, k, visit, (sums[:, :, :1] + MASKED, sums))
         total = sums[:, :, -1:]
         out = materialised(sums[:, :, :-1] * (1 / total)).mT
         return out.astype(q.dtype), peak * scale + jnp.log(total)
 
     out, log_total = lax.map(attend_block, (q, sight))
-    return out, (q, k, v, sight, out, log_total)
+    return out, log_total
 
 
-def _backward(saved: tuple, d_out: jax.Array) -> tuple:
+def _backward(fold: Callable, saved: tuple, d_out: jax.Array) -> tuple:
     q, k, v, sight, out, log_total = saved
     product, scale = _product_for(q), q.shape[-1] ** -0.5
     (keys, keys_t), values = _both_layouts(k), materialised(v)
@@ -148,7 +159,7 @@ def _backward(saved: tuple, d_out: jax.Array) -> tuple:
             )
 
         dq = jnp.zeros(queries_t.shape, jnp.float32)
-        dq, dk, dv = sight.fold_tiles(k.shape[3], visit, (dq, *dk_dv))
+        dq, dk, dv = fold(sight, k, visit, (dq, *dk_dv))
         return (dk, dv), dq.mT.astype(q.dtype)
 
     zeros = tuple(jnp.zeros(x.shape, jnp.float32) for x in (k, v))
@@ -157,7 +168,22 @@ def _backward(saved: tuple, d_out: jax.Array) -> tuple:
     return dq, dk.astype(k.dtype), dv.astype(v.dtype), None
 
 
-_tiled.defvjp(_forward, _backward)
+def _differentiable(one_pass: Callable) -> Callable:
+    return with_derivatives_of(
+        functools.partial(one_pass, _Sight.fold_fixed), functools.partial(one_pass, _Sight.fold)
+    )
+
+
+def _forward_and_save(*arguments: Any) -> tuple:
+    out, log_total = _differentiable(_forward)(*arguments)
+    return out, (*arguments, out, log_total)
+
+
+_tiled = with_backward(
+    _forward_and_save,
+    lambda saved, d_out: _differentiable(_backward)(saved, d_out),
+    lambda saved: saved[:4],
+)
 
 
 def _product_for(x: jax.Array) -> Callable[..., jax.Array]:
