@@ -11,6 +11,7 @@ from based_jax.mixers.base import Mixer
 from based_jax.mixers.parts.dropped_weights import attend_with_dropout
 from based_jax.mixers.parts.settings import Inheriting
 from based_jax.nn.axes import per_shard
+from based_jax.nn.explicit import on_any_mesh
 from based_jax.nn.layers import merge_heads, split_heads
 from based_jax.nn.parts import Parts
 from based_jax.nn.rotary import rotate
@@ -68,7 +69,7 @@ class WindowConfig(AttentionConfig):
         checks.at_least(1, self, "window")
 
 
-class Attention(Mixer, kind="attention", config=AttentionConfig):
+class Attention(Mixer[WindowState], kind="attention", config=AttentionConfig):
     """y_i = Σ_j softmax_j(q_i·k_j/√d) v_j over the keys j ≤ i. Its state grows."""
 
     def make_layers(self, config: AttentionConfig, parts: Parts) -> None:
@@ -97,6 +98,7 @@ class Attention(Mixer, kind="attention", config=AttentionConfig):
             dtype=self.out.dtype,
         )
 
+    @on_any_mesh
     def __call__(
         self,
         x: jax.Array,

@@ -6,6 +6,7 @@ import jax
 
 from based_jax.common import checks
 from based_jax.mixers.base import Mixer
+from based_jax.nn.explicit import on_any_mesh
 from based_jax.nn.layers import silu_gated
 from based_jax.nn.parts import Parts
 from based_jax.nn.short_conv import ConvState
@@ -27,7 +28,7 @@ class GatedConvConfig:
         checks.at_least(1, self, "expansion", "taps")
 
 
-class GatedConv(Mixer, kind="conv", config=GatedConvConfig):
+class GatedConv(Mixer[ConvState], kind="conv", config=GatedConvConfig):
     """y = out(SiLU(conv(value(x))) ⊙ gate(x))."""
 
     sequence_parallel = True
@@ -42,8 +43,9 @@ class GatedConv(Mixer, kind="conv", config=GatedConvConfig):
     def init_state(self, batch_size: int, max_length: int | None = None) -> ConvState:
         return self.conv.init_state(batch_size)
 
+    @on_any_mesh
     def __call__(
         self, x: jax.Array, state: ConvState | None = None, *, segment_ids: jax.Array | None = None
     ) -> tuple[jax.Array, ConvState | None]:
-        u, state = self.conv(self.value(x), state, segment_ids)
+        u, state = self.conv(self.value(x), state, segment_ids=segment_ids)
         return self.out(silu_gated(self.gate(x), u)), state

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from based_jax.common import checks
-from based_jax.mixers.parts.chunks import Chunk, Gates, scan_chunks
+from based_jax.mixers.parts.chunks import Gates
 from based_jax.mixers.recurrent import RecurrentMixer
 from based_jax.nn.layers import (
     merge_heads,
@@ -21,6 +21,7 @@ from based_jax.nn.layers import (
 )
 from based_jax.nn.long_conv import convolve_long
 from based_jax.nn.parts import Parts
+from based_jax.nn.recurrence import Chunk, scan_chunks
 from based_jax.nn.short_conv import convolve_documents
 from pallas_kernels.errors import UserError
 
@@ -50,7 +51,7 @@ class Memory(NamedTuple):
     modes: jax.Array  # [batch, heads, head_dim², state_dim / 2, 2]: real and imaginary.
 
 
-class H3(RecurrentMixer, kind="h3", config=H3Config):
+class H3(RecurrentMixer[Memory], kind="h3", config=H3Config):
     """y = q · (F ∗ (k̃ vᵀ) + D k̃ vᵀ), where k̃ is k through a short filter and F a long one."""
 
     def make_layers(self, config: H3Config, parts: Parts) -> None:

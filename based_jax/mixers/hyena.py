@@ -11,10 +11,11 @@ import numpy as np
 from flax import nnx
 
 from based_jax.common import checks
-from based_jax.mixers.recurrent import RecurrentMixer, numbered
+from based_jax.mixers.recurrent import RecurrentMixer
 from based_jax.nn.layers import normal, parameter
 from based_jax.nn.long_conv import convolve_long
 from based_jax.nn.parts import Parts
+from based_jax.nn.recurrence import numbered, positions
 from pallas_kernels.core import segments
 
 QUERIES_AT_ONCE = 16
@@ -45,7 +46,7 @@ class Memory(NamedTuple):
     length: jax.Array
 
 
-class Hyena(RecurrentMixer, kind="hyena", config=HyenaConfig):
+class Hyena(RecurrentMixer[Memory], kind="hyena", config=HyenaConfig):
     """[a, b, v] = conv(project(x)), u = a ⊙ v, and y = out(b ⊙ (f ∗ u + skip ⊙ u)).
 
     A plain pass uses the FFT. With a state or segment ids the sum is direct, and so quadratic in
@@ -92,7 +93,7 @@ class Hyena(RecurrentMixer, kind="hyena", config=HyenaConfig):
     ) -> tuple[jax.Array, Memory]:
         gate, u, history = self._inputs(x, memory.history, documents)
         numbers, capacity = numbered(documents, x.shape[1]), memory.inputs.shape[1]
-        position, length = segments.positions(numbers, memory.length)
+        position, length = positions(x, memory.length, documents)
         joined, taps = jnp.concatenate([memory.inputs, u], axis=1), self.long_filter(capacity)[::-1]
         lags = jnp.arange(capacity)[::-1, None]
 

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from based_jax.common import checks
 from based_jax.mixers.parts.chunks import linear_recurrence
 from based_jax.mixers.parts.settings import Inheriting
-from based_jax.mixers.recurrent import RecurrentMixer, numbered
+from based_jax.mixers.recurrent import RecurrentMixer
 from based_jax.nn.layers import constant, merge_heads, split_heads
 from based_jax.nn.parts import Parts
+from based_jax.nn.recurrence import numbered, positions
 from pallas_kernels.core import segments
 from pallas_kernels.taylor.features import coefficients, monomial_count, monomials
 
@@ -48,7 +49,7 @@ class Memory(NamedTuple):
     length: jax.Array
 
 
-class LinearAttention(RecurrentMixer, kind="linear", config=LinearConfig):
+class LinearAttention(RecurrentMixer[Memory], kind="linear", config=LinearConfig):
     """y_i = Σ_{j≤i} φ(q_i)·φ(k_j) v_j / Σ_{j≤i} φ(q_i)·φ(k_j)."""
 
     def make_layers(self, config: LinearConfig, parts: Parts) -> None:
@@ -73,7 +74,7 @@ class LinearAttention(RecurrentMixer, kind="linear", config=LinearConfig):
     ) -> tuple[jax.Array, Memory]:
         q, k, v = (split_heads(p(x), self.config.heads) for p in (self.query, self.key, self.value))
         numbers = numbered(documents, x.shape[1])
-        position, length = segments.positions(numbers, memory.length)
+        position, length = positions(x, memory.length, documents)
         q, k = (self.features(a.astype(jnp.float32), position[..., None, None]) for a in (q, k))
         with_ones = jnp.concatenate([v, jnp.ones_like(v[..., :1])], axis=-1)
         y, sums = linear_recurrence(q, k, with_ones, memory.sums, documents)

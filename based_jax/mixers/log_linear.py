@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 
 from based_jax.common import checks
-from based_jax.mixers.parts.chunks import Chunk, Gates, scan_chunks
-from based_jax.mixers.recurrent import numbered
+from based_jax.mixers.parts.chunks import Gates
 from based_jax.mixers.scalar_decay import Inputs, Memory, ScalarDecay, ScalarDecayConfig
 from based_jax.nn.layers import split_heads
 from based_jax.nn.parts import Parts
+from based_jax.nn.recurrence import Chunk, numbered, positions, scan_chunks
 from pallas_kernels.core import segments
 from pallas_kernels.core.precision import einsum_for
 
@@ -89,7 +89,7 @@ class LogLinearAttention(ScalarDecay, kind="log_linear", config=LogLinearConfig)
             return (memory, new_length), y
 
         numbers = numbered(documents, t.x.shape[1])
-        position, _ = segments.positions(numbers, matrices[1])
+        position, _ = positions(t.x, matrices[1], documents)
         weights = jax.nn.softplus(split_heads(self.level_weights(t.x), self.config.heads))
         arrays = (position, t.q, t.k * t.step[..., None], t.v, t.log_decay, weights[..., :count])
         y, matrices = scan_chunks(step, matrices, arrays, documents)

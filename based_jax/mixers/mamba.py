@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from based_jax.common import checks
-from based_jax.mixers.parts.chunks import Chunk, scan_chunks
 from based_jax.mixers.recurrent import RecurrentMixer
 from based_jax.nn.layers import INIT_STD, parameter, step_bias
 from based_jax.nn.parts import Parts
+from based_jax.nn.recurrence import scan_tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Memory(NamedTuple):
     states: jax.Array  # [batch, state_dim, channels]
 
 
-class Mamba(RecurrentMixer, kind="mamba", config=MambaConfig):
+class Mamba(RecurrentMixer[Memory], kind="mamba", config=MambaConfig):
     """s_t = exp(Δ_t A) ⊙ s_{t-1} + Δ_t u_t B_t and y_t = (s_t·C_t + D u_t) ⊙ SiLU(gate).
 
     The scan is plain XLA, not a fused kernel. It holds the states of one chunk at a time.
@@ -78,20 +78,12 @@ class Mamba(RecurrentMixer, kind="mamba", config=MambaConfig):
         low_rank, b, c = jnp.split(self.select(u), [self.rank, self.rank + len(a)], axis=-1)
         step = jax.nn.softplus(self.step(low_rank) + self.step_bias[...])
 
-        def token(states: jax.Array, inputs: tuple) -> tuple[jax.Array, jax.Array]:
-            keep, step, u, b, c = inputs
-            decay = keep[:, None, None] * jnp.exp(step[:, None] * a)
-            states = decay * states + (step * u)[:, None] * b[..., None]
+        def token(states: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+            step, u, b, c = inputs
+            states = jnp.exp(step[:, None] * a) * states + (step * u)[:, None] * b[..., None]
             return states, (states * c[..., None]).sum(axis=1)
 
-        def scan(states: jax.Array, chunk: Chunk, step: jax.Array, *rest: jax.Array) -> tuple:
-            previous = jnp.concatenate([chunk.entering, chunk.documents[:, :-1]], axis=1)
-            # A step of zero leaves the state as it was.
-            inputs = (chunk.documents <= previous, step * chunk.real[..., None], *rest)
-            states, y = jax.lax.scan(token, states, tuple(z.swapaxes(0, 1) for z in inputs))
-            return states, y.swapaxes(0, 1)
-
-        y, states = scan_chunks(scan, memory.states, (step, u, b, c), documents)
+        y, states = scan_tokens(token, memory.states, (step, u, b, c), documents)
         y = (y + self.skip[...] * u) * jax.nn.silu(self.gate(x))
         return self.out(y), Memory(history, states)
 

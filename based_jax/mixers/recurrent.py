@@ -1,12 +1,15 @@
 """A base for mixers that need not know where padding was."""
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from based_jax.mixers.base import Mixer
+from based_jax.nn.explicit import on_any_mesh
 from pallas_kernels.core import segments
+
+Memory = TypeVar("Memory")
 
 
 class RecurrentState(NamedTuple):
@@ -14,14 +17,26 @@ class RecurrentState(NamedTuple):
     segment: jax.Array
 
 
-class RecurrentMixer(Mixer):
-    """Moves each row's padding to its end, and numbers its documents, before `mix` sees it."""
+class RecurrentMixer(Mixer[RecurrentState], Generic[Memory]):
+    """A mixer that gives `make_layers`, `empty_memory` and `mix`, and has the rest done for it.
 
-    def empty_memory(self, batch_size: int, max_length: int | None) -> Any:
+    It moves each row's padding to its end and numbers its documents before `mix` sees it, carries
+    the segment id between calls, and runs under any mesh.
+    """
+
+    def empty_memory(self, batch_size: int, max_length: int | None) -> Memory:
+        """What is remembered before any token: a pytree of arrays that lead with the batch."""
         raise NotImplementedError
 
-    def mix(self, x: jax.Array, memory: Any, documents: jax.Array | None) -> tuple[jax.Array, Any]:
-        """`documents` is `segments.Rows.documents`, or None if one unpadded document continues."""
+    def mix(
+        self, x: jax.Array, memory: Memory, documents: jax.Array | None
+    ) -> tuple[jax.Array, Memory]:
+        """The output for `x` [batch, time, width], and the memory after its last real token.
+
+        Hand `documents` on to the parts of `based_jax.nn`. It is None if one unpadded document
+        continues. Otherwise it is [batch, time]: 0 while the memory's document continues, one more
+        at each new document, and -1 at the padding, which comes last and where `x` is zero.
+        """
         raise NotImplementedError
 
     def mix_alone(self, x: jax.Array, documents: jax.Array | None) -> jax.Array:
@@ -32,6 +47,7 @@ class RecurrentMixer(Mixer):
         memory = self.empty_memory(batch_size, max_length)
         return RecurrentState(memory, jnp.zeros(batch_size, jnp.int32))
 
+    @on_any_mesh
     def __call__(
         self,
         x: jax.Array,
@@ -50,8 +66,3 @@ class RecurrentMixer(Mixer):
             y, memory = self.mix(x, state.memory, documents)
             state = RecurrentState(memory, state.segment if rows is None else rows.last_segment)
         return y if rows is None else rows.restore(y), state
-
-
-def numbered(documents: jax.Array | None, length: int) -> jax.Array:
-    """`documents`, spelt out as one row if it is None."""
-    return jnp.zeros((1, length), jnp.int32) if documents is None else documents

@@ -55,7 +55,7 @@ class Inputs(NamedTuple):
     log_decay: jax.Array
 
 
-class ScalarDecay(RecurrentMixer, kind="scalar_decay", config=ScalarDecayConfig):
+class ScalarDecay(RecurrentMixer[Memory], kind="scalar_decay", config=ScalarDecayConfig):
     """S_t = a_t S_{t-1} + Δ_t k_t v_tᵀ and y_t = S_tᵀ q_t, where a = exp(-Δ·rate), Δ = softplus(·).
 
     q, k and v pass a short convolution and SiLU first; each head's output is normalised and gated.

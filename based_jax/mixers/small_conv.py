@@ -1,12 +1,12 @@
 """The small BaseConv of the paper's synthetic experiments."""
 
 import dataclasses
-from typing import Any
 
 import jax
 
 from based_jax.common import checks
 from based_jax.mixers.base import Mixer
+from based_jax.nn.explicit import on_any_mesh
 from based_jax.nn.parts import Parts
 from based_jax.nn.short_conv import ConvState
 
@@ -25,7 +25,7 @@ class SmallConvConfig:
         checks.at_least(1, self, "taps")
 
 
-class SmallConv(Mixer, kind="small_conv", config=SmallConvConfig):
+class SmallConv(Mixer[ConvState], kind="small_conv", config=SmallConvConfig):
     """y = conv(x) ⊙ gate(x) + x, with no activation and no output projection."""
 
     sequence_parallel = True
@@ -37,11 +37,12 @@ class SmallConv(Mixer, kind="small_conv", config=SmallConvConfig):
     def init_state(self, batch_size: int, max_length: int | None = None) -> ConvState:
         return self.conv.init_state(batch_size)
 
+    @on_any_mesh
     def __call__(
-        self, x: jax.Array, state: Any = None, *, segment_ids: jax.Array | None = None
+        self, x: jax.Array, state: ConvState | None = None, *, segment_ids: jax.Array | None = None
     ) -> tuple[jax.Array, ConvState | None]:
         x = x.astype(self.gate.dtype)
-        mixed, state = self.conv(x, state, segment_ids)
+        mixed, state = self.conv(x, state, segment_ids=segment_ids)
         return mixed * self.gate(x) + x, state
 
     def paper_state_entries(self, length: int) -> int:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from based_jax.common import checks
 from based_jax.mixers.attention import Attention, AttentionConfig
-from based_jax.mixers.recurrent import numbered
+from based_jax.nn.recurrence import numbered
 from pallas_kernels.core import segments
 from pallas_kernels.core.precision import einsum_for
 from pallas_kernels.errors import UserError

@@ -10,6 +10,7 @@ from based_jax.common import checks
 from based_jax.mixers.base import Mixer
 from based_jax.mixers.parts.settings import Inheriting
 from based_jax.nn.axes import per_shard
+from based_jax.nn.explicit import on_any_mesh
 from based_jax.nn.layers import merge_heads, split_heads
 from based_jax.nn.parts import Parts
 from pallas_kernels import init_taylor_state, taylor_attention
@@ -47,7 +48,7 @@ class TaylorConfig(Inheriting):
             raise UserError(f"decay_exponent must be negative, not {self.decay_exponent}")
 
 
-class TaylorAttention(Mixer, kind="taylor", config=TaylorConfig):
+class TaylorAttention(Mixer[TaylorState], kind="taylor", config=TaylorConfig):
     """y_i = Σ_{j≤i} κ_ij v_j / Σ_{j≤i} κ_ij, where κ = 1 + s + s²/2 and s = q_i·k_j/√d'."""
 
     sequence_parallel = True
@@ -65,6 +66,7 @@ class TaylorAttention(Mixer, kind="taylor", config=TaylorConfig):
         heads, feature_dim = self.config.heads, self.config.feature_dim
         return init_taylor_state(batch_size, heads, feature_dim, self.value_dim)
 
+    @on_any_mesh
     def __call__(
         self,
         x: jax.Array,

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from based_jax.mixers.base import is_built_in, mixer_for
+from based_jax.mixers.base import Mixer, is_built_in, mixer_for
+from based_jax.mixers.recurrent import RecurrentMixer
 from based_jax.model.config import ModelConfig
 from based_jax.nn.layers import INIT_STD, NORMS, SwiGLU, dropout
 from pallas_kernels.core.segments import Arranged
@@ -34,7 +35,7 @@ class Block(nnx.Module):
         self, h: jax.Array, state: Any, segment_ids: Any, key: jax.Array | None = None
     ) -> tuple[jax.Array, Any]:
         mix: Any = self.mixer
-        if isinstance(segment_ids, Arranged) and not is_built_in(mix):
+        if isinstance(segment_ids, Arranged) and not _takes_arranged(mix):
             segment_ids = segment_ids.ids
         if key is not None and mix.takes_key:
             mix = functools.partial(mix, key=jax.random.fold_in(key, 2))
@@ -44,3 +45,8 @@ class Block(nnx.Module):
             x = self.mlp_norm(h)
             h += dropout(x if self.mlp is None else self.mlp(x), self.dropout, key, 1)
         return h, state
+
+
+def _takes_arranged(mixer: Mixer) -> bool:
+    """A user's own `__call__` is promised plain ids."""
+    return is_built_in(mixer) or type(mixer).__call__ is RecurrentMixer.__call__

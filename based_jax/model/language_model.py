@@ -12,6 +12,7 @@ from based_jax.model.block import Block
 from based_jax.model.config import ModelConfig
 from based_jax.model.positions import LearnedPositions
 from based_jax.nn.axes import constrain, shard_count
+from based_jax.nn.explicit import on_any_mesh
 from based_jax.nn.layers import NORMS, Dense, dropout, normal, parameter, precision_for
 from based_jax.system.compiling import shared
 from pallas_kernels.core.segments import check_segment_ids, move_padding, permute
@@ -70,6 +71,7 @@ class LanguageModel(nnx.Module):
         features, state = self.hidden(tokens, state=state, segment_ids=segment_ids)
         return self.logits(features), state
 
+    @on_any_mesh
     def hidden(
         self,
         tokens: ArrayLike,
@@ -111,6 +113,7 @@ class LanguageModel(nnx.Module):
         features = permute(self.final_norm(h), target)
         return features, None if state is None else State(tuple(states), positions)
 
+    @on_any_mesh
     def logits(self, features: jax.Array) -> jax.Array:
         """The head: [..., width] to float32 [..., vocab_size]."""
         dtype, table = self.config.dtype, self.embedding if self.head is None else self.head

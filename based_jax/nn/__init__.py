@@ -1,0 +1,40 @@
+"""The parts that mixers are built from. Whatever is not in `__all__` is internal.
+
+Each loads on first use, so that the table of axes can be read without Flax.
+"""
+
+from typing import TYPE_CHECKING
+
+from pallas_kernels import lazy
+
+if TYPE_CHECKING:
+    from based_jax.nn.layers import Dense, LayerNorm, RMSNorm, merge_heads, parameter, split_heads
+    from based_jax.nn.parts import Parts
+    from based_jax.nn.recurrence import positions, scan_tokens
+    from based_jax.nn.rotary import rotate
+    from based_jax.nn.short_conv import ShortConv
+
+__all__ = [
+    "Dense",
+    "LayerNorm",
+    "Parts",
+    "RMSNorm",
+    "ShortConv",
+    "merge_heads",
+    "parameter",
+    "positions",
+    "rotate",
+    "scan_tokens",
+    "split_heads",
+]
+
+__getattr__, __dir__ = lazy.exports(
+    __name__,
+    {
+        "layers": ["Dense", "LayerNorm", "RMSNorm", "merge_heads", "parameter", "split_heads"],
+        "parts": ["Parts"],
+        "recurrence": ["positions", "scan_tokens"],
+        "rotary": ["rotate"],
+        "short_conv": ["ShortConv"],
+    },
+)

@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -28,6 +28,7 @@ RULES: dict[str, tuple[str, ...]] = {
 Axes = Sequence[str | None]
 
 _rules = contextvars.ContextVar("rules", default=RULES)  # noqa: B039
+_following = contextvars.ContextVar("following", default=False)
 
 
 class UnusedAxisWarning(UserWarning):
@@ -49,6 +50,29 @@ def axis_rules(**rules: str | tuple[str, ...]) -> Iterator[None]:
         yield
     finally:
         _rules.reset(token)
+
+
+@contextlib.contextmanager
+def rules_following(layouts: Iterable[tuple[Axes, Sequence]]) -> Iterator[None]:
+    """Adds to the rules the mesh axes that arrays are split over, given as (axes, spec) pairs."""
+    found: dict[str | None, tuple[str, ...]] = {}
+    for axes, spec in layouts:
+        for axis, names in zip(axes, spec, strict=False):
+            if names:
+                found.setdefault(axis, tuple(jax.tree.leaves(names)))
+    rules, taken = {}, {*found.get("batch", ()), *found.get("time", ())}
+    for axis in RULES:
+        # An array can use a mesh axis only once, and the rows and time have first call.
+        own = found.get(axis, ()) if axis in ("batch", "time") else ()
+        wanted = (*found.get(axis, ()), *_rules.get().get(axis, ()))
+        rules[axis] = tuple(dict.fromkeys(n for n in wanted if n in own or n not in taken))
+        taken |= set(rules[axis]) if axis in ("batch", "time") else set()
+    token = _following.set(True)
+    try:
+        with axis_rules(**rules):
+            yield
+    finally:
+        _following.reset(token)
 
 
 def mesh_axes(axis: str | None, mesh: AbstractMesh | None = None) -> dict[str, int]:
@@ -138,7 +162,8 @@ def per_shard(
         state = state_before(time, *arrays, segment_ids=segment_ids, **per_head)
         return kernel(*arrays, state=state, segment_ids=segment_ids, **per_head)[0], None
 
-    if not any(spec):
+    # An input that is known to be whole on each device still needs a kernel on each.
+    if not (any(spec) or _following.get() and jax.sharding.get_abstract_mesh().auto_axes):
         return run(arrays, state, segment_ids, per_head)
     state_spec = jax.tree.map(lambda x: PartitionSpec(*(rows, heads)[: x.ndim]), state)
     head_spec = jax.tree.map(lambda x: PartitionSpec(*[None] * (x.ndim - 1), heads), per_head)

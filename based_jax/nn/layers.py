@@ -5,14 +5,20 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from based_jax.nn.axes import Axes, constrain
+from based_jax.nn.axes import RULES, Axes, constrain
 from pallas_kernels.core.derivatives import with_backward
+from pallas_kernels.errors import UserError
 
 INIT_STD = 0.02
 
 
 def parameter(value: jax.Array, axes: Axes = (), *, decayed: bool = True) -> nnx.Param:
-    """A weight, with its logical axes and whether weight decay applies to it."""
+    """A float32 weight, with its logical axes and whether weight decay applies to it."""
+    if len(axes) > value.ndim or set(axes) - {None, *RULES}:
+        raise UserError(
+            f"the axes {axes!r} do not suit a weight of shape {value.shape}; "
+            f"give each dimension None or one of {', '.join(RULES)}"
+        )
     return nnx.Param(value.astype(jnp.float32), axes=tuple(axes), decayed=decayed)
 
 
@@ -58,7 +64,8 @@ _project = with_backward(_project_forward, _project_backward, lambda saved: save
 class Dense(nnx.Module):
     """x @ kernel + bias, computed in `dtype`.
 
-    The kernel starts normal with `std`, or if that is given, uniform within fan_in_scale/√inputs.
+    `axes` are the logical axes of the inputs and the outputs. The kernel starts normal with `std`,
+    or if `fan_in_scale` is given, uniform within fan_in_scale/√inputs.
     """
 
     def __init__(
@@ -73,6 +80,8 @@ class Dense(nnx.Module):
         dtype: DTypeLike,
         rngs: nnx.Rngs,
     ) -> None:
+        if min(inputs, outputs) < 1:
+            raise UserError(f"a projection's sizes must be at least 1, not {inputs} and {outputs}")
         self.dtype = jnp.dtype(dtype)
         self.output_axis = None if axes[1] == "embed" else axes[1]
         if fan_in_scale is None:
@@ -93,7 +102,7 @@ class Dense(nnx.Module):
 class RMSNorm(nnx.Module):
     """gain ⊙ x / √(mean(x²) + ε), in float32."""
 
-    def __init__(self, width: int, epsilon: float) -> None:
+    def __init__(self, width: int, epsilon: float = 1e-5) -> None:
         self.epsilon = epsilon
         self.gain = parameter(jnp.ones(width))
 
@@ -105,7 +114,7 @@ class RMSNorm(nnx.Module):
 class LayerNorm(RMSNorm):
     """`RMSNorm` of x less its mean, plus a bias."""
 
-    def __init__(self, width: int, epsilon: float) -> None:
+    def __init__(self, width: int, epsilon: float = 1e-5) -> None:
         super().__init__(width, epsilon)
         self.bias = parameter(jnp.zeros(width), decayed=False)
 
@@ -145,8 +154,12 @@ class SwiGLU(nnx.Module):
 
 
 def split_heads(x: jax.Array, heads: int) -> jax.Array:
+    """From [..., heads · dim] to [..., heads, dim]."""
+    if x.shape[-1] % heads:
+        raise UserError(f"{heads} heads do not divide {x.shape[-1]} channels; change one of them")
     return x.reshape(*x.shape[:-1], heads, -1)
 
 
 def merge_heads(x: jax.Array) -> jax.Array:
+    """From [..., heads, dim] to [..., heads · dim]."""
     return x.reshape(*x.shape[:-2], -1)

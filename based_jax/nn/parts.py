@@ -12,7 +12,14 @@ from based_jax.nn.short_conv import ShortConv
 
 @dataclasses.dataclass(frozen=True)
 class Parts:
-    """What `Mixer.make_layers` is given. Other keyword arguments go to `Dense`."""
+    """What `Mixer.make_layers` is given. Its methods' other keyword arguments go to `Dense`.
+
+    Attributes:
+        width: the width of the mixer's input and output.
+        dtype: the type to compute in.
+        output_std: the deviation at which the last projection starts.
+        rngs: draws the weights, in the order in which they are made.
+    """
 
     width: int
     dtype: DTypeLike
@@ -25,11 +32,14 @@ class Parts:
 
     def output(self, inputs: int, axis: str | None = "heads", **options: Any) -> Dense:
         """The last projection, which starts small, to the mixer's output."""
-        return self.dense(inputs, self.width, (axis, "embed"), std=self.output_std, **options)
+        options.setdefault("std", self.output_std)
+        return self.dense(inputs, self.width, (axis, "embed"), **options)
 
-    def dense(self, inputs: int, outputs: int, axes: tuple, **options: Any) -> Dense:
+    def dense(self, inputs: int, outputs: int, axes: tuple = (None, None), **options: Any) -> Dense:
+        """Any other projection, with the logical axes of its inputs and its outputs."""
         options.setdefault("dtype", self.dtype)
         return Dense(inputs, outputs, axes, rngs=self.rngs, **options)
 
     def conv(self, channels: int, taps: int, *, bias: bool = False) -> ShortConv:
+        """A causal filter over `taps` tokens, for each channel alone."""
         return ShortConv(channels, taps, bias=bias, dtype=self.dtype, rngs=self.rngs)

@@ -4,9 +4,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.errors import UserError
 
-def rotate(x: jax.Array, position: jax.Array, rotary_dim: int, base: float) -> jax.Array:
-    """Turns coordinate p of each head with coordinate p + n, for n = ⌈rotary_dim / 2⌉."""
+
+def rotate(
+    x: jax.Array, position: jax.Array, rotary_dim: int | None = None, base: float = 10_000.0
+) -> jax.Array:
+    """Turns `x` [batch, time, heads, dim] by its `position` [batch, time].
+
+    Coordinate p of a head turns with p + ⌈rotary_dim / 2⌉. By default the whole head turns.
+    """
+    rotary_dim = x.shape[-1] if rotary_dim is None else rotary_dim
+    if x.ndim != 4 or not 0 <= rotary_dim + rotary_dim % 2 <= x.shape[-1]:
+        raise UserError(
+            f"cannot turn {rotary_dim} coordinates of {x.shape} in pairs; "
+            "give [batch, time, heads, dim] and an even rotary_dim of at most dim"
+        )
     angle = _angles(position[..., None, None], base ** (-np.arange(0, rotary_dim, 2) / rotary_dim))
     cos, sin = jnp.cos(angle), jnp.sin(angle)
     a, b, rest = jnp.split(x, [angle.shape[-1], 2 * angle.shape[-1]], axis=-1)

@@ -12,6 +12,7 @@ from based_jax.nn.layers import parameter, uniform
 from pallas_kernels.core import segments
 from pallas_kernels.core.layout import pad_time
 from pallas_kernels.core.sequence import preceding_tokens
+from pallas_kernels.errors import UserError
 
 
 class ConvState(NamedTuple):
@@ -27,19 +28,24 @@ class ShortConv(nnx.Module):
     def __init__(
         self, channels: int, taps: int, *, bias: bool = False, dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
+        if min(channels, taps) < 1:
+            raise UserError(f"channels and taps must be at least 1, not {channels} and {taps}")
         self.dtype, bound = jnp.dtype(dtype), taps**-0.5
         self.kernel = parameter(uniform(rngs, (taps, channels), bound), (None, "hidden"))
         self.bias = parameter(uniform(rngs, (channels,), bound), decayed=False) if bias else None
 
     def init_state(self, batch_size: int) -> ConvState:
+        """The state that `__call__` starts from."""
         return _empty(batch_size, self.kernel, self.dtype)
 
     def empty_history(self, batch_size: int) -> jax.Array:
+        """The history that `over` starts from."""
         return self.init_state(batch_size).history
 
     def __call__(
-        self, u: jax.Array, state: ConvState | None, segment_ids: jax.Array | None
+        self, u: jax.Array, state: ConvState | None = None, *, segment_ids: jax.Array | None = None
     ) -> tuple[jax.Array, ConvState | None]:
+        """Filters `u` [batch, time, channels], by a mixer's own convention."""
         kernel = self.kernel[...]
         if state is None:
             y, _ = per_shard(_convolve, [u], None, segment_ids, state_before=_edge, kernel=kernel)
@@ -50,9 +56,9 @@ class ShortConv(nnx.Module):
     def over(
         self, u: jax.Array, history: jax.Array, documents: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
-        """The same, inside a mixer that has already moved its padding."""
-        y, history = convolve_documents(u, self.kernel[...], history, documents)
-        return self._biased(y), history
+        """The same inside `RecurrentMixer.mix`: the filtered `u`, and the next history."""
+        y, new = convolve_documents(u, self.kernel[...], history, documents)
+        return self._biased(y), new.astype(history.dtype)
 
     def _biased(self, y: jax.Array) -> jax.Array:
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)

@@ -42,19 +42,21 @@ def with_backward(
         moved = [i for i, tangent in enumerate(flat) if not isinstance(tangent, SymbolicZero)]
 
         def push(saved: Sequence, tangents: Sequence) -> list:
-            leaves = jax.tree.leaves(arguments(saved_tree.unflatten(saved)))
+            leaves = jax.tree.leaves(arguments(jax.tree.unflatten(saved_tree, saved)))
             pushed = _jvp_in(moved, lambda x: value(*jax.tree.unflatten(tree, x)), leaves, tangents)
             return jax.tree.leaves(pushed[1])
 
         def pull(saved: Sequence, cotangents: Sequence) -> list:
-            gradients = backward(saved_tree.unflatten(saved), out_tree.unflatten(cotangents))
+            gradients = backward(
+                jax.tree.unflatten(saved_tree, saved), jax.tree.unflatten(out_tree, cotangents)
+            )
             leaves = jax.tree.leaves(_spread(gradients, jax.tree.unflatten(tree, range(len(flat)))))
             return [leaves[i] for i in moved]
 
         types = tuple(jax.typeof(x).to_tangent_aval() for x in outs)
         linear = _Linear(push, pull, len(saved), types)
         pushed = _linear_p.bind(*saved, *(flat[i] for i in moved), linear=linear)
-        return out, out_tree.unflatten(pushed)
+        return out, jax.tree.unflatten(out_tree, pushed)
 
     function = jax.custom_jvp(value)
     function.defjvp(derivative, symbolic_zeros=True)

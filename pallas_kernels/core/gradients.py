@@ -29,6 +29,11 @@ def with_derivatives_of(plain: Callable[..., Any], fast: Callable[..., Any]) -> 
     return function
 
 
+def sealed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A forward pass whose loops `grad` leaves as written. It would hoist what they repeat."""
+    return with_derivatives_of(forward, forward)
+
+
 def first_gradient_only(kernel: Callable[..., Any], backend: str, inputs: int) -> Callable:
     """`kernel`, with a plain error for any derivative but one `grad` of its first `inputs`."""
 

@@ -18,6 +18,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.core.derivatives import with_backward
+from pallas_kernels.core.gradients import sealed
 from pallas_kernels.core.layout import materialised, pad_time
 from pallas_kernels.core.precision import attend_in_float32, einsum_for
 from pallas_kernels.core.segments import PADDING
@@ -223,7 +224,7 @@ def _joined(x: jax.Array) -> jax.Array:
     return jnp.moveaxis(x, (0, 4), (1, 2)).reshape(x.shape[1], -1, *x.shape[2:4])
 
 
-_scan = with_backward(_scan_forward, _scan_backward, _scan_arguments)
+_scan = with_backward(sealed(_scan_forward), _scan_backward, _scan_arguments)
 
 
 def _features_pullback(x: jax.Array, d_features: jax.Array, weights: np.ndarray) -> jax.Array:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.core.derivatives import with_backward
+from pallas_kernels.core.gradients import sealed
 from pallas_kernels.core.layout import materialised, pad_time
 from pallas_kernels.core.precision import einsum_for
 from pallas_kernels.window import xla_tiled
@@ -50,7 +51,7 @@ def attend(
     pad = functools.partial(pad_time, after=-length % band.block)
     q = pad(q).reshape(batch, -1, band.block, kv_heads, heads // kv_heads, q.shape[-1])
     forward, backward = functools.partial(_forward, band), functools.partial(_backward, band)
-    banded = with_backward(forward, backward, lambda saved: saved[:4])
+    banded = with_backward(sealed(forward), backward, lambda saved: saved[:4])
     out = banded(q.swapaxes(0, 1), pad(k), pad(v), pad(documents, fill=EMPTY))
     return out.swapaxes(0, 1).reshape(batch, -1, heads, v.shape[-1])[:, :length]
 

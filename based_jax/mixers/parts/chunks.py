@@ -1,62 +1,13 @@
-"""Recurrences computed a chunk at a time, with the one core that linear attention's kin share."""
+"""The chunked recurrence that linear attention's kin share."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from based_jax.mixers.recurrent import numbered
-from pallas_kernels.core.layout import pad_time
+from based_jax.nn.recurrence import Chunk, scan_chunks
 from pallas_kernels.core.precision import einsum_for
 from pallas_kernels.core.segments import PADDING
-
-CHUNK = 64
-
-
-class Chunk(NamedTuple):
-    """Which documents a chunk holds.
-
-    Attributes:
-        documents: [batch, chunk].
-        entering, leaving: [batch, 1]. The memory's document before the chunk, and after it.
-    """
-
-    documents: jax.Array
-    entering: jax.Array
-    leaving: jax.Array
-
-    @property
-    def real(self) -> jax.Array:
-        return self.documents != PADDING
-
-
-def scan_chunks(
-    step: Callable[..., tuple[Any, jax.Array]],
-    memory: Any,
-    arrays: tuple,
-    documents: jax.Array | None,
-) -> tuple[jax.Array, Any]:
-    """Folds `step(memory, chunk, *arrays) -> (memory, y)` over `arrays` [batch, time, ...].
-
-    The backward pass keeps one memory for each chunk, and recomputes what lies inside it.
-    """
-    length = arrays[0].shape[1]
-    count = -(-length // CHUNK)
-    size = -(-length // count)
-
-    def split(x: jax.Array, fill: int = 0) -> jax.Array:
-        x = pad_time(x, count * size - length, fill)
-        return x.reshape(len(x), count, size, *x.shape[2:]).swapaxes(0, 1)
-
-    documents = split(numbered(documents, length), PADDING)
-    leaving = jax.lax.cummax(jnp.maximum(documents.max(axis=-1, keepdims=True), 0))
-    entering = jnp.concatenate([jnp.zeros_like(leaving[:1]), leaving[:-1]])
-    inputs = Chunk(documents, entering, leaving), *jax.tree.map(split, arrays)
-    body: Any = jax.checkpoint(lambda memory, inputs: step(memory, *inputs), prevent_cse=False)
-    y: jax.Array
-    memory, y = jax.lax.scan(body, memory, inputs)
-    return y.swapaxes(0, 1).reshape(y.shape[1], -1, *y.shape[3:])[:, :length], memory
 
 
 class Gates(NamedTuple):
