@@ -28,10 +28,14 @@ def on_any_mesh(method: Method) -> Method:
 
     @functools.wraps(method)
     def wrapped(module: nnx.Module, *args: Any, **keywords: Any) -> Any:
-        if not jax.sharding.get_abstract_mesh().explicit_axes:
+        mesh, x = jax.sharding.get_abstract_mesh(), args[0] if args else keywords.get(first)
+        if mesh.empty and isinstance(x, jax.Array):  # An array can bring its own.
+            mesh = jax.typeof(x).sharding.mesh
+        if not mesh.explicit_axes:
             return method(module, *args, **keywords)
         _, *given = signature.bind(module, *args, **keywords).arguments.items()
-        return _handed_over(method, module, dict(given), first)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return _handed_over(method, module, dict(given), first)
 
     return cast(Method, wrapped)
 

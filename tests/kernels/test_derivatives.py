@@ -15,7 +15,7 @@ from tests.kernels.backends import assert_close, in_pieces, normal, options, ran
 
 
 def dot(a, b):
-    return sum(map(jnp.vdot, jax.tree.leaves(a), jax.tree.leaves(b)))
+    return sum(jax.tree.leaves(jax.tree.map(lambda a, b: (a * b).sum(), a, b)))
 
 
 def forward_over_reverse(loss, x, v):

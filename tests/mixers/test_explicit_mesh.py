@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import re
 
 import jax
 import jax.numpy as jnp
@@ -149,15 +148,22 @@ def test_a_variable_that_the_mixer_sets_is_kept():
 @pytest.mark.parametrize(
     "rows, heads, rules, shard",
     [
-        ("rows", None, {}, "2,16,2,16"),
-        ("rows", "columns", {}, "2,16,1,16"),
-        ("rows", None, {"heads": "columns"}, "2,16,1,16"),
-        (("rows", "columns"), "columns", {}, "1,16,2,16"),
-        (None, None, {}, "8,16,2,16"),
+        ("rows", None, {}, (2, 16, 2, 16)),
+        ("rows", "columns", {}, (2, 16, 1, 16)),
+        ("rows", None, {"heads": "columns"}, (2, 16, 1, 16)),
+        (("rows", "columns"), "columns", {}, (1, 16, 2, 16)),
+        (None, None, {}, (8, 16, 2, 16)),
     ],
 )
-def test_a_fused_kernel_runs_on_each_shard(rows, heads, rules, shard):
+def test_a_fused_kernel_runs_on_each_shard(rows, heads, rules, shard, monkeypatch):
     config = mixers.TaylorConfig(heads=2, **options(TAYLOR, "tpu"))
+    seen = []
+
+    def attend(q, k, v, moments, *_, **__):
+        seen.append((q.shape, jax.sharding.get_abstract_mesh().manual_axes))
+        return v, moments
+
+    monkeypatch.setattr(TAYLOR.load("tpu"), "attend", attend)
 
     def run(mixer, x):
         with based_jax.axis_rules(**rules) if rules else contextlib.nullcontext():
@@ -165,5 +171,5 @@ def test_a_fused_kernel_runs_on_each_shard(rows, heads, rules, shard):
 
     with mesh():
         mixer = split(mixers.TaylorAttention(32, config, rngs=nnx.Rngs(0)), heads=heads)
-        program = str(jax.make_jaxpr(run)(mixer, jax.device_put(np.ones((8, 16, 32)), P(rows))))
-    assert re.search(rf"shard_map\[.*f32\[{shard}\].*pallas_call", program, re.DOTALL)
+        jax.eval_shape(run, mixer, jax.device_put(np.ones((8, 16, 32)), P(rows)))
+    assert seen == [(shard, ("rows", "columns"))]

@@ -13,12 +13,16 @@ from flax import nnx
 
 import based_jax
 from based_jax import nn
+from based_jax.data.batches import Batch
+from based_jax.model.weights import weights_of
+from based_jax.system.mesh import BatchLayout
 from pallas_kernels.core.segments import Arranged
 from pallas_kernels.errors import UserError
 from tests.kernels.backends import assert_close, in_pieces, normal, random_segments
 from tests.mixers import by_hand, users
 from tests.mixers.users import WIDTH, GatedRecurrenceConfig, PeakConfig, build
 from tests.model.small import CONFIG, small_model
+from tests.training.test_sharded import make_trainer
 
 GATED = GatedRecurrenceConfig(channels=8, taps=3)
 call = jax.jit(
@@ -164,3 +168,26 @@ def test_a_misused_part_says_so_in_one_line(mistake, message):
 def test_the_table_of_axes_needs_no_flax():
     code = "import sys, based_jax.nn.axes; assert 'flax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.sharded
+def test_it_trains_and_generates_on_our_mesh_but_refuses_to_split_time():
+    shape = dataclasses.replace(CONFIG, layers=("mine",), mixers={"mine": GATED})
+    model, prompts = small_model(shape), [[1, 2, 3], [4], [5], [6, 7]]
+    batch = Batch(*np.random.default_rng(0).integers(0, 40, (2, 8, 8)), random_segments(0, 8, 8))
+
+    def results(**axes):
+        trainer = make_trainer(axes, shape, length=8)
+        with jax.set_mesh(trainer.mesh):
+            weights = jax.device_put(jax.device_get(weights_of(model)), trainer.shardings.weights)
+            placed = BatchLayout(trainer.mesh, 8).place(batch)
+            gradient = jax.device_get(jax.jit(trainer.loss_and_gradient)(weights, placed))
+        new = based_jax.generate(trainer.blueprint.build(weights), prompts, max_new_tokens=3)
+        kernel = weights["blocks.0.mixer.value.kernel"]
+        return gradient, new, kernel.sharding.shard_shape(kernel.shape)
+
+    alone, spread = results(), results(data=2, fsdp=2, tensor=2)
+    assert_close(spread[0], alone[0], 1e-4)
+    assert spread[1:] == (alone[1], (8, 4))
+    with pytest.raises(UserError, match="needs the whole sequence"):
+        make_trainer({"sequence": 2}, shape)
