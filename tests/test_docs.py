@@ -28,6 +28,7 @@ def run_examples(page, folder):
         "hierarchy.md",
         "python.md",
         "reuse.md",
+        pytest.param("own-mixer.md", marks=pytest.mark.sharded),
         pytest.param("reuse.md", marks=pytest.mark.sharded, id="on eight devices"),
     ],
 )

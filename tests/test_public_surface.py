@@ -19,22 +19,27 @@ import based_jax
 from based_jax.cli.main import COMMANDS
 from based_jax.config import schema
 from based_jax.config.presets import preset_paths
+from based_jax.evaluation.request import Request
 from based_jax.tasks import Task
+from based_jax.testing.api import Report
 from based_jax.theory.base_conv import Network
 from based_jax.theory.limits import Bound
 from based_jax.theory.witnesses import Witness
+from based_jax.training.loop import Outcome
+from based_jax.training.objectives import Microbatch
 
 LM = pytest.importorskip("lm_eval.api.model").LM
 
 PINNED = pathlib.Path(__file__).with_name("public_surface.txt")
 PACKAGES = ["pallas_kernels", "based_jax"] + [
-    f"based_jax.{name}" for name in ("mixers", "tasks", "theory", "evaluation")
+    f"based_jax.{name}" for name in ("mixers", "tasks", "theory", "evaluation", "nn", "testing")
 ]
 PUBLIC = {
     f"{package}.{name}": getattr(module, name)
     for package in PACKAGES
     for module in [importlib.import_module(package)]
     for name in module.__all__
+    if not inspect.ismodule(getattr(module, name))
 }
 SECTIONS = {
     f"config {name}": value
@@ -57,7 +62,7 @@ def members(name, value):
     if not inspect.isclass(value):
         yield name + arguments(value)
         return
-    kind = f" kind={value.kind}" if "kind" in vars(value) else ""
+    kind = f" kind={value.kind}" if "kind" in vars(value) and issubclass(value, ONLY_INHERITED) else ""
     if dataclasses.is_dataclass(value):
         yield name + kind
         for place, field in enumerate(dataclasses.fields(value)):
@@ -95,7 +100,15 @@ def surface():
         f"tokenizer.{f.__name__}{arguments(f)}"
         for f in (tokenizer.encode, tokenizer.encode_prompt, tokenizer.decode)
     ]
-    lines += [f"returned {kind.__name__}{kind._fields}" for kind in (Bound, Network, Witness)]
+    lines += [
+        f"returned {kind.__name__}{kind._fields}" for kind in (Bound, Network, Witness, Outcome)
+    ]
+    given = {
+        "objective's batch": Microbatch,
+        "evaluate's options": Request,
+        "check's report": Report,
+    }
+    lines += [line for item in given.items() for line in members(*item) if ".given(" not in line]
     lines += [f"based {command} [--json]" for command in COMMANDS]
     lines += [f"based {c} --{f.name}={f.default!r} ({f.flag_type()})" for c, f in command_flags()]
     return lines + [f"preset {name}" for name in preset_paths()]

@@ -50,7 +50,7 @@ def _parse(text: str, config: Any) -> dict[int, Any]:
     from based_jax.mixers.base import mixer_of_kind
     from based_jax.model.hybrids import inherited_settings
 
-    match = re.fullmatch(r"(\d+(?:,\d+)*)=([\w.:]+) *(\{.*\})?", text)
+    match = re.fullmatch(r"(\d+(?:,\d+)*)=([\w.:/-]+) *(\{.*\})?", text)
     if match is None:
         raise UserError(
             f"--replace looks like 2,5=taylor or '1=window {{window: 128}}', not {text!r}"

@@ -14,6 +14,7 @@ from based_jax.config import yaml_text
 from based_jax.config.presets import preset_paths
 from based_jax.config.schema import Config
 from based_jax.mixers.base import mixer_for, mixer_of_kind
+from based_jax.model.config import ModelConfig
 from based_jax.system import storage
 from based_jax.system.mesh import MeshConfig
 from pallas_kernels.errors import UserError
@@ -88,6 +89,10 @@ def from_fields(cls: type[T], fields: Any, where: str = "", *, may_import: bool 
         required = field.default is field.default_factory is dataclasses.MISSING
         if required and field.name not in values:
             raise UserError(f"the config lacks {where}{field.name}; add it")
+    if cls is ModelConfig and not may_import:  # A layer's name alone may be a kind to import.
+        given = values.get("mixers", {})
+        bare = {name: None for name in values["layers"] if name not in given}
+        values["mixers"] = given | _mixers(bare, f"{where}mixers", may_import)
     try:
         return cls(**values)
     except ValueError as error:

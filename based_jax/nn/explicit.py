@@ -46,6 +46,7 @@ def _handed_over(method: Callable, module: nnx.Module, arguments: dict, first: s
     layouts = [(("batch", "time"), x)] + [
         (weight.get_metadata().get("axes", ()), _spec(weight.get_value()))
         for _, weight in nnx.to_flat_state(weights)
+        if isinstance(weight, nnx.Variable)
     ]
     auto = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
     with jax.sharding.use_abstract_mesh(auto), rules_following(layouts):
@@ -63,7 +64,9 @@ def _keep_changes(module: nnx.Module, before: nnx.State, twin: nnx.Module) -> No
     """Copies back the variables that the call set on `twin`, such as running statistics."""
     old, own = (dict(nnx.to_flat_state(state)) for state in (before, nnx.state(module)))
     for path, variable in nnx.to_flat_state(nnx.state(twin)):
-        if path in old and (value := variable.get_value()) is not old[path].get_value():
+        if path not in old or not isinstance(variable, nnx.Variable):
+            continue
+        if (value := variable.get_value()) is not old[path].get_value():
             own[path].set_value(jax.tree.map(_laid_out_as, value, own[path].get_value()))
 
 

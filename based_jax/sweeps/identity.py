@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import inspect
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,10 +56,16 @@ def run_id(config: Config) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:12]
 
 
+def counted_kind(kind: str) -> str:
+    """A script's mixer counts under its name in format version 1, whatever the script is called."""
+    return re.sub(r".*\.py:", "__main__:", kind)
+
+
 def _counted(config: Any, fields: Any) -> Any:
     """`fields`, the plain form of `config`, without the later keys that keep their default."""
     if isinstance(config, Mapping):
-        return {name: _counted(config[name], fields[name]) for name in config}
+        named = {name: f | {"kind": counted_kind(f["kind"])} for name, f in fields.items()}
+        return {name: _counted(config[name], named[name]) for name in config}
     if not dataclasses.is_dataclass(config):
         return fields
     counted = dict(fields)

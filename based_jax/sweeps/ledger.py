@@ -19,7 +19,7 @@ from based_jax.data.protocol import TrainingData
 from based_jax.data.training_data import open_data
 from based_jax.sweeps import contents
 from based_jax.sweeps.contents import Contents
-from based_jax.sweeps.identity import run_id
+from based_jax.sweeps.identity import counted_kind, run_id
 from based_jax.sweeps.rows import Row, RowFolder
 from based_jax.system import hosts, storage, terminal
 from pallas_kernels.errors import UserError
@@ -232,7 +232,7 @@ def _places(fields: dict[str, Any]) -> dict[str, list[str]]:
     train, teacher = fields["train"], (fields.get("distill") or {}).get("teacher")
     named |= {"tokenizer": [data["tokenizer"]], "teacher": [teacher]}
     named["weights"] = [train.get("branch_from") or train["init_from"]]
-    kinds = (mixer["kind"] for mixer in fields["model"]["mixers"].values())
+    kinds = (counted_kind(mixer["kind"]) for mixer in fields["model"]["mixers"].values())
     places = {name: [_spelling(path) for path in named[name] if path] for name in named}
     return places | {"code": sorted({kind for kind in kinds if ":" in kind})}
 

@@ -66,7 +66,7 @@ def check_mixer(
         dtype: `bfloat16` also compares that type with float32, in which the rest are checked.
         skip: contracts that it breaks on purpose, as a straight-through estimator does `gradients`.
     """
-    report = examine(mixer_config, width, length, dtype, skip)
+    report = examine(mixer_config, width, length, dtype, [skip] if isinstance(skip, str) else skip)
     if report.faults:
         name = mixer_for(mixer_config).__name__
         faults = {contract: str(fault) for contract, fault in report.faults.items()}

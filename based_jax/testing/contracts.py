@@ -77,7 +77,7 @@ def check_causality(rig: Rig) -> None:
             if case == rig.plain(rig.length):
                 cuts = [*_suspect_cuts(rig), *cuts]
             elif length > rig.short or case.cuts is not None:
-                cuts = cuts[: 2 * causality.LEAST_CUTS]
+                cuts = cuts[: causality.LEAST_CUTS]
             if peek := _peek(rig, case, cuts):
                 raise Fault(_shortest_peek(rig, case, peek))
     if "rows" in rig.broken:

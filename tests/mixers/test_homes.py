@@ -7,10 +7,11 @@ import types
 import jax
 import pytest
 
-from based_jax import load_config
-from based_jax.config.loading import to_fields, with_overrides
+from based_jax import ModelConfig, load_config
+from based_jax.config.loading import from_fields, to_fields, with_overrides
 from based_jax.mixers import base
 from based_jax.model.weights import Blueprint
+from based_jax.sweeps.identity import run_id
 from pallas_kernels.errors import UserError
 from tests.cli.commands import SMALL, based, mistake, write_text
 from tests.mixers.users import SOURCE
@@ -140,3 +141,24 @@ def test_a_notebook_may_run_its_cells_again(config_again, class_again, cell):
     assert type(old.blocks[0].mixer) is first
     assert jax.eval_shape(lambda model: model([[1]])[0], old).ndim == 3
     assert to_fields(old.config)["mixers"]["mine"] == {"kind": kind, "channels": 64, "taps": 4}
+
+
+def test_a_hub_models_layer_name_causes_no_import(restart, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "my_script.py").write_text(SOURCE)
+    fields = {"vocab_size": 4, "width": 4, "layers": ["my_script:GatedRecurrence"]}
+    with pytest.raises(UserError, match="if you trust it"):
+        from_fields(ModelConfig, fields, may_import=False)
+    assert "my_script" not in sys.modules
+
+
+def test_a_sweep_id_does_not_depend_on_the_scripts_name(cell, restart, tmp_path):
+    def identify():
+        ids.append(run_id(load_config("tiny", settings("__main__:GatedRecurrence"))))
+
+    ids = []
+    cell(SOURCE)
+    identify()
+    restart()
+    run_script(tmp_path / "my_script.py", GUARDED, identify)
+    assert ids[0] == ids[1]
