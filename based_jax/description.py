@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from based_jax.config.loading import load_config, with_overrides
+from based_jax.config.loading import as_config
 from based_jax.config.schema import Config
 from based_jax.model.weights import Blueprint
 from based_jax.theory.limits import bounds
@@ -29,13 +29,7 @@ def describe(
         composition_steps: L, for the hierarchy theorem; one more than the full layers if unset.
         target: absent devices, such as `h100:8`, for which to rehearse the training step.
     """
-    overrides = [overrides] if isinstance(overrides, str) else overrides
-    if isinstance(config, str | os.PathLike):
-        config = load_config(config, overrides)
-    elif not isinstance(config, Config):
-        raise UserError(f"cannot describe a {type(config).__name__}; give what load_config returns")
-    elif overrides:
-        config = with_overrides(config, overrides)
+    config = as_config(config, overrides)
     length = config.length if length is None else length
     if length < 1 or (composition_steps is not None and composition_steps < 2):
         raise UserError("length must be at least 1, and composition_steps at least 2")

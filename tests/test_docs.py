@@ -27,6 +27,7 @@ def run_examples(page, folder):
         "sweeps.md",
         "hierarchy.md",
         "python.md",
+        "checking.md",
         "reuse.md",
         pytest.param("own-mixer.md", marks=pytest.mark.sharded),
         pytest.param("reuse.md", marks=pytest.mark.sharded, id="on eight devices"),

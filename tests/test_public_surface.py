@@ -62,7 +62,9 @@ def members(name, value):
     if not inspect.isclass(value):
         yield name + arguments(value)
         return
-    kind = f" kind={value.kind}" if "kind" in vars(value) and issubclass(value, ONLY_INHERITED) else ""
+    kind = (
+        f" kind={value.kind}" if "kind" in vars(value) and issubclass(value, ONLY_INHERITED) else ""
+    )
     if dataclasses.is_dataclass(value):
         yield name + kind
         for place, field in enumerate(dataclasses.fields(value)):

@@ -36,16 +36,18 @@ def load_config(source: str | os.PathLike, overrides: Sequence[str] = ()) -> Con
     return from_fields(Config, _overridden(_lower_keys(fields, source), overrides))
 
 
-def as_config(config: Config | str | os.PathLike) -> Config:
+def as_config(config: Config | str | os.PathLike, overrides: Sequence[str] = ()) -> Config:
     """What a caller gives in Python, checked and spelt as it would be from a file."""
     if isinstance(config, str | os.PathLike):
-        return load_config(config)
+        return load_config(config, overrides)
     if not isinstance(config, Config):
         raise UserError(
-            f"the config must come from load_config, or be a preset's name or a YAML file; "
+            "the config must come from load_config, or be a preset's name or a YAML file; "
             f"not a {type(config).__name__}"
         )
-    return dataclasses.replace(from_fields(Config, to_fields(config)), model=config.model)
+    checked = with_overrides(config, overrides)
+    # Read back by its kind, a mixer could become a later definition of the same class.
+    return checked if overrides else dataclasses.replace(checked, model=config.model)
 
 
 def as_paths(paths: Paths) -> tuple[str, ...]:
@@ -53,9 +55,10 @@ def as_paths(paths: Paths) -> tuple[str, ...]:
     return tuple(os.fspath(path) for path in listed)
 
 
-def with_paths(config: Config, **splits: Paths) -> Config:
+def with_paths(config: Config, format: str | None = None, **splits: Paths) -> Config:
     """`config`, with those of `data.train`, `data.eval` and `data.test` that are given."""
     given: Any = {split: as_paths(paths) for split, paths in splits.items() if paths}
+    given["format"] = format or config.data.format
     return dataclasses.replace(config, data=dataclasses.replace(config.data, **given))
 
 
@@ -169,7 +172,7 @@ def _mixers(sections: Any, key: str, may_import: bool) -> dict[str, Any]:
 
 
 def _overridden(fields: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    for override in overrides:
+    for override in [overrides] if isinstance(overrides, str) else overrides:
         path, _, text = override.partition("=")
         if not text.strip():
             raise UserError(f"an override looks like train.steps=100, not {override!r}")

@@ -104,8 +104,11 @@ def mixer_for(config: Any) -> type[Mixer]:
     raise UserError(f"{config!r} is not a mixer's config, such as TaylorConfig()")
 
 
-def is_built_in(mixer: Mixer) -> bool:
-    return type(mixer).__module__.startswith(f"{__package__}.")
+def is_built_in(mixer_or_config: Any) -> bool:
+    given = mixer_or_config
+    return (type(given) if isinstance(given, Mixer) else mixer_for(given)).__module__.startswith(
+        f"{__package__}."
+    )
 
 
 def _found(kind: str, may_import: bool) -> type[Mixer]:

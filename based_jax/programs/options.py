@@ -1,6 +1,5 @@
 """Flags that several commands share. Commands import JAX only when they run, so help is quick."""
 
-import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
@@ -39,12 +38,11 @@ def define_format(values: flags.FlagValues, ids: bool = True) -> None:
 
 def with_data(values: flags.FlagValues, config: "Config") -> "Config":
     """`config`, with the text that the flags name."""
-    names = {"train": "data", "eval": "eval_data", "test": "test_data"}
-    paths: Any = {
-        key: tuple(p) for key, flag in names.items() if (p := getattr(values, flag, None))
-    }
-    named = getattr(values, "format", None) or config.data.format
-    return dataclasses.replace(config, data=dataclasses.replace(config.data, format=named, **paths))
+    from based_jax.config.loading import with_paths
+
+    names = {"train": "data", "eval": "eval_data", "test": "test_data", "format": "format"}
+    given: Any = {key: getattr(values, flag, None) for key, flag in names.items()}
+    return with_paths(config, **given)
 
 
 def define_shares(values: flags.FlagValues) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from based_jax.config.loading import load_config, with_overrides
+from based_jax.config.loading import Paths, as_config, with_paths
 from based_jax.config.schema import Config
 from based_jax.data.own_files import check_plot_replaceable
 from based_jax.sweeps import budgets, plots, rows
@@ -22,7 +22,6 @@ from pallas_kernels.errors import UserError
 
 MAX_POINTS = 10_000
 Source = Config | str | os.PathLike
-Paths = str | os.PathLike | Sequence[str | os.PathLike]
 Budgets = int | str | Sequence[int | str]
 
 
@@ -75,17 +74,14 @@ def sweep(
     }
     named = _named(configs)
     grid = _grid(vary or {}, math.prod(max(1, len(sizes)) for sizes, _ in limits.values()))
-    splits = {"train": data, "eval": eval_data, "test": test_data}
-    text: Any = {k: tuple(map(os.fspath, _listed(v))) for k, v in splits.items() if v}
-    text |= {"format": format} if format else {}
     points = []
     for (name, source), changes in itertools.product(named, grid):
-        config = _read(source, [*_listed(overrides), *map(_override, changes.items())])
-        config = dataclasses.replace(config, data=dataclasses.replace(config.data, **text))
+        config = as_config(source, [*_listed(overrides), *map(_override, changes.items())])
+        config = with_paths(config, format, train=data, eval=eval_data, test=test_data)
         labels = {"config": name} if len(named) > 1 or not changes else {}
         points.append(Point(labels | changes, config))
     plan = Sweep(points, _listed(rates), _listed(seeds))
-    with jax.enable_x64(False):
+    with jax.set_mesh(None), jax.enable_x64(False):
         for what, (sizes, keys) in limits.items():
             points = budgets.sized(points, what, sizes, keys)
         misses = budgets.misses(points)
@@ -110,14 +106,6 @@ def _named(configs: Any) -> list[tuple[str, Source]]:
         (f"{name} ({place})" if isinstance(s, Config) and names.count(name) > 1 else name, s)
         for place, (name, s) in enumerate(zip(names, sources, strict=True), 1)
     ]
-
-
-def _read(source: Source, overrides: list[str]) -> Config:
-    if isinstance(source, Config):
-        return with_overrides(source, overrides)
-    if not isinstance(source, str | os.PathLike):
-        raise UserError(f"cannot sweep a {type(source).__name__}; give what load_config returns")
-    return load_config(source, overrides)
 
 
 def _grid(vary: Mapping[str, Any], budget_count: int) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from based_jax import mixers
 from based_jax.config.schema import Config
 from based_jax.data.task_data import TaskData
-from based_jax.mixers.base import mixer_for
+from based_jax.mixers.base import is_built_in
 from based_jax.model.config import ModelConfig
 from based_jax.model.weights import Blueprint
 from based_jax.sweeps.rows import BUDGET_LABELS
@@ -136,7 +136,7 @@ def _turned(model: ModelConfig, key: Key, measure: Any, target: int) -> ModelCon
 def _trace_own_mixers(model: ModelConfig) -> None:
     """Ours refuse a bad size when they are built. Another may do so only when it is called."""
     for name in set(model.layer_names):
-        if not _is_ours(model.mixers[name]):
+        if not is_built_in(model.mixers[name]):
             mixer = Blueprint(dataclasses.replace(model, layers=(name,), depth=None)).model
             x = jax.ShapeDtypeStruct((1, 2, model.width), jnp.float32)
             jax.eval_shape(lambda mixer, x: mixer(x), mixer.blocks[0].mixer, x)
@@ -164,7 +164,7 @@ def _default_key(point: Point, what: str) -> Key:
         raise UserError(f"with two budgets and no MLP to resize, give {FLAGS[what]}")
     for name in _by_priority(model):
         mixer = model.mixers[name]
-        if getattr(mixer, "feature_map", None) == "performer" and _is_ours(mixer):
+        if getattr(mixer, "feature_map", None) == "performer" and is_built_in(mixer):
             return Key(name, "performer_features")
         for kind, field in STATE_KEYS.items():
             if isinstance(mixer, kind):
@@ -193,7 +193,7 @@ def _by_priority(model: ModelConfig) -> list[str]:
     def rank(name: str) -> int:
         mixer = model.mixers[name]
         kinds = (index for index, kind in enumerate(STATE_KEYS) if isinstance(mixer, kind))
-        return next(kinds, len(STATE_KEYS)) if _is_ours(mixer) else -1
+        return next(kinds, len(STATE_KEYS)) if is_built_in(mixer) else -1
 
     return sorted(dict.fromkeys(model.layer_names), key=rank)
 
@@ -217,10 +217,6 @@ def _integers(config: Any) -> list[str]:
 
 def _has_free_mlp(point: Point) -> bool:
     return point.config.model.mlp == "swiglu" and "model.mlp_width" not in point.labels
-
-
-def _is_ours(mixer: Any) -> bool:
-    return mixer_for(mixer).__module__.startswith(f"{mixers.__name__}.")
 
 
 def _list(names: Collection[str]) -> str:

@@ -1,17 +1,15 @@
 """A mixer that sees later tokens trains to a fine loss that means nothing, so we look first."""
 
 from based_jax.mixers.base import is_built_in
-from based_jax.model.weights import Blueprint
+from based_jax.model.config import ModelConfig
 from based_jax.system import hosts
 from based_jax.testing.causality import causality_fault
 from pallas_kernels.errors import UserError
 
 
-def causality_warning(blueprint: Blueprint, length: int, required: bool) -> str | None:
+def causality_warning(config: ModelConfig, length: int, required: bool) -> str | None:
     """What to say if a mixer that is not ours is not causal. Raises that instead if `required`."""
-    config, blocks = blueprint.config, blueprint.model.blocks
-    layers = zip(config.layer_names, blocks, strict=True)
-    names = dict.fromkeys(name for name, block in layers if not is_built_in(block.mixer))
+    names = [n for n in dict.fromkeys(config.layer_names) if not is_built_in(config.mixers[n])]
     if not names:
         return None
 

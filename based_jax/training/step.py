@@ -56,8 +56,8 @@ class Trainer:
     ) -> None:
         _check_fits(config, mesh)
         self.config, self.mesh = config, mesh
-        self.blueprint = Blueprint(config.model)
         self.adapted = Adapted(config.model, config.lora)
+        self.blueprint = Blueprint(config.model) if config.lora else self.adapted
         self.trained = _trained(self.adapted, config)
         self.own = {"optimizer": optimizer, "objective": objective}
         if optimizer is None:
@@ -156,7 +156,7 @@ class Trainer:
         """What must stand beside this model's figures, if anything. Every host must ask."""
         length, required = max(data.shapes)[0], self.config.train.require_causal
         if length not in self._warnings:
-            self._warnings[length] = causality_warning(self.blueprint, length, required)
+            self._warnings[length] = causality_warning(self.config.model, length, required)
         return self._warnings[length]
 
     def model(self, state: TrainState) -> LanguageModel:
