@@ -3,6 +3,8 @@
 import dataclasses
 import os
 import weakref
+import zlib
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -27,12 +29,16 @@ ComputeType = Literal["float32", "bfloat16"]
 
 
 class Stored(NamedTuple):
-    """A model, how it expects its text to be cut, its run's config, and where it was stored."""
+    """A model, how it expects its text to be cut, its run's config, and where it was stored.
+
+    `tokenizer` gives its own, if it has one.
+    """
 
     model: LanguageModel
     data: DataConfig
     run: Config | None = None
     source: str | None = None
+    tokenizer: Callable[[], tokenizers.Tokenizer] | None = None
 
 
 _origins: weakref.WeakKeyDictionary[LanguageModel, tuple] = weakref.WeakKeyDictionary()
@@ -107,7 +113,25 @@ def load_stored(
         in_use = jax.sharding.get_mesh()
         mesh = Mesh(jax.local_devices()[:1], ("device",)) if in_use.empty else in_use
     with jax.set_mesh(None):  # The caller's own may hold other devices.
-        return remembered(_load(CheckpointFiles(source), dtype, mesh))
+        stored = _load(files := CheckpointFiles(source), dtype, mesh)
+    return remembered(stored._replace(tokenizer=_tokenizer_as_now(files)))
+
+
+def _tokenizer_as_now(files: CheckpointFiles) -> Callable[[], tokenizers.Tokenizer]:
+    """It is read only if it is wanted, and by then the folder may hold another model."""
+
+    def checksum() -> int | None:
+        path = None if files.on_hub else files.find(tokenizers.FILE_NAME)
+        return path and zlib.crc32(path.read_bytes())  # type: ignore[return-value]
+
+    then = checksum()
+
+    def tokenizer() -> tokenizers.Tokenizer:
+        if checksum() != then:
+            raise UserError(f"{files.source} no longer holds this model's tokenizer; restore it")
+        return load_tokenizer(files.source if files.on_hub else files.folder)
+
+    return tokenizer
 
 
 def model_config(source: Source) -> ModelConfig:

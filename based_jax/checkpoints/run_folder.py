@@ -17,7 +17,7 @@ FORMAT, FORMAT_VERSION = "based-jax run", 1
 MANIFEST = "run.json"
 CONTENTS = own_files.RUN.split()
 Own = dict[str, list[str]]
-"""For an optimiser or objective given in Python: what its digest depends on, and the digest."""
+"""For a user's own optimiser, objective or mixer: what its digest depends on, and the digest."""
 
 # What may change between sittings. Paths may too: their contents' fingerprints are compared.
 FREE_KEYS = (
@@ -113,6 +113,8 @@ class RunFolder:
     def _check_own(self, then: Own, now: Own) -> None:
         for name in sorted(then.keys() | now.keys()):
             if name not in now or name not in then:
+                if name == "mixer":  # A run of the first release has no digest of it.
+                    continue
                 was = "was" if name in then else "was not"
                 raise UserError(
                     f"cannot resume {self.path}: it {was} begun from Python with an {name} of your "
@@ -124,6 +126,9 @@ class RunFolder:
                     f"the {name} is not the one that trained {self.path} so far; "
                     "to compare the two, use a new folder."
                 )
+
+    def has_own(self, name: str) -> bool:
+        return name in storage.read_json(self.path / MANIFEST).get("own", {})
 
     def record(
         self,

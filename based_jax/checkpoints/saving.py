@@ -31,13 +31,14 @@ def tokenizer_for(stored: Stored, given: Tokenizer | Source | None) -> Tokenizer
     size = stored.model.config.vocab_size
     if given is not None:
         return load_tokenizer(given) if isinstance(given, str | os.PathLike) else given
-    cause = "the model has no tokenizer of its own"
-    if stored.source is not None:
+    if stored.tokenizer is not None:
         try:
-            return load_tokenizer(stored.source)
+            return stored.tokenizer()
         except UserError as error:
-            cause = str(error)
+            raise UserError(f"{error}; or give tokenizer=") from None
     as_bytes = size >= tokenizers.ByteTokenizer.vocab_size
     reading = "its ids are read as bytes" if as_bytes else "its text is its ids, as numerals"
-    terminal.warn(f"{cause}, so {reading}; give tokenizer= for another.")
+    terminal.warn(
+        f"the model has no tokenizer of its own, so {reading}; give tokenizer= for another."
+    )
     return tokenizers.ByteTokenizer() if as_bytes else tokenizers.numerals(size)

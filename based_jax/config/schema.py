@@ -36,7 +36,7 @@ class DataConfig:
         format: what `--format` sets: the format of the text, or the type of bare token ids.
             With `auto`, each file's name gives it.
         prompt_field: the key or column that holds a prompt, which is read and never scored. The
-            loss is then on the completions alone, which `text_field` or `completion` holds.
+            loss is then on the completions alone, which `completion` or `text_field` holds.
     """
 
     train: tuple[str, ...] = ()

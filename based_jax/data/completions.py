@@ -83,7 +83,8 @@ def read_completions(
 ) -> list[Example]:
     """The records, up to `limit` scored tokens. A token that spans the join is the completion's."""
     assert data.prompt_field is not None
-    fields = [[data.prompt_field], [data.text_field] + ["completion"] * (data.text_field == "text")]
+    # Where a table has both, `text` is usually the two joined.
+    fields = [[data.prompt_field], ["completion"] * (data.text_field == "text") + [data.text_field]]
     files = listing.expand(paths, data.format)
     found = (row for file in files for row in records.read_fields(file, fields, data.format))
     examples, cut, left = [], 0, limit or np.inf

@@ -1,6 +1,7 @@
 """What an evaluation is asked to measure."""
 
 import dataclasses
+import numbers
 import os
 from collections.abc import Mapping, Sequence
 
@@ -8,6 +9,7 @@ from based_jax.checkpoints.loading import ComputeType
 from based_jax.common import checks
 from based_jax.config.loading import as_paths
 from based_jax.config.schema import Format
+from pallas_kernels.errors import UserError
 
 PAPER_THRESHOLD = 1250
 SLICE_KEYS = ("slice", "train_data", "slice_threshold")
@@ -45,6 +47,9 @@ class Request:
         self.tasks = self.tasks.split(",") if isinstance(self.tasks, str) else self.tasks
         self.shots = [self.shots] if isinstance(self.shots, int) else self.shots
         self.output = self.output and os.fspath(self.output)
+        for key in "length", "batch_size", "max_tokens", "limit", "slice_threshold":
+            if not isinstance(value := getattr(self, key), numbers.Integral | None):
+                raise UserError(f"{key} must be a whole number, not {value!r}")
         checks.at_least(1, self, "length", "batch_size", "max_tokens", "limit")
         checks.at_least(0, self, "slice_threshold")
         checks.literals(self)

@@ -12,6 +12,7 @@ from based_jax.inference.decoding import NO_TOKEN, compiled_decode
 from based_jax.inference.not_finite import not_finite
 from based_jax.inference.sampling import Sampler
 from based_jax.model.language_model import LanguageModel, State, matrices_of
+from based_jax.model.weights import is_key
 from based_jax.nn.axes import constrain, mesh_of
 from based_jax.system.memory import check_fits
 from pallas_kernels.errors import UserError
@@ -55,8 +56,8 @@ def generate(
 
     capacity = bucket(max_new_tokens)
     stops = np.array([i for i in stop_tokens if 0 <= i < model.config.vocab_size], np.int32)
-    key = jax.random.key(0) if key is None else key
     with mesh_of(model.embedding.get_value()):
+        key = jax.random.key(0) if key is None else _unplaced(key)
         model = cast_for_inference(model)
         _check_room(model, rows, capacity)
         logits, state = prefill(model, rows, room=capacity)
@@ -115,6 +116,15 @@ def prefill_piece(
         tokens, state=state, segment_ids=segment_ids, jit_blocks=True
     )
     return model.logits(features[:, -1]), new_state
+
+
+def _unplaced(key: jax.Array) -> jax.Array:
+    """The caller may have made it under a mesh other than the model's."""
+    if not is_key(key):
+        return jax.device_get(key)
+    with jax.set_mesh(None):
+        bits = jax.device_get(jax.random.key_data(key))
+    return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(key))
 
 
 def _check_room(model: LanguageModel, rows: Sequence[np.ndarray], capacity: int) -> None:

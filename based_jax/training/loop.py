@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ from based_jax.data.protocol import TrainingData
 from based_jax.data.training_data import open_data
 from based_jax.model.language_model import LanguageModel
 from based_jax.model.weights import Blueprint
-from based_jax.system import hosts, preemption, terminal
+from based_jax.system import hosts, hub, preemption, storage, terminal
 from based_jax.system.locking import sole_writer
 from based_jax.system.mesh import make_mesh
 from based_jax.training import own_code, resume, run_tokenizer
@@ -63,9 +64,7 @@ def train(
     """
     config = with_paths(as_config(config), train=data, eval=eval_data)
     if model is not None:
-        config = dataclasses.replace(config, model=Blueprint.of(model).config)
-        if config.train.branch_from is not None:
-            raise UserError("a branch has first weights already; drop train.branch_from or model=")
+        config = _around(model, config)
     if callable(callbacks) or not all(map(callable, callbacks := list(callbacks))):
         raise UserError("callbacks must be a list of functions of (step, model, metrics)")
     with jax.set_mesh(None), jax.enable_x64(False):
@@ -90,12 +89,12 @@ def sitting(
     if (warning := trainer.warning(data)) and hosts.is_first():
         terminal.warn(warning)
     objective: Any = trainer.live_objective()
-    fingerprints, own = data.fingerprints, own_code.digests(trainer)
+    fingerprints, own = data.fingerprints, own_code.digests(trainer, data, objective)
     if config.distill is not None:
         hosts.together(lambda: objective.check_reads(config, data.tokenizer))
         fingerprints = fingerprints | {"teacher": objective.fingerprint()}
     origin = settings.branch_from or settings.init_from
-    origin = origin if model is None else loading.origin_of(model).source
+    origin = origin if model is None else _still_at(loading.origin_of(model).source)
     with preemption.listening(), contextlib.ExitStack() as stack:
 
         def claim() -> None:
@@ -105,12 +104,19 @@ def sitting(
 
         hosts.on_first(claim)
         start = resume.starting_point(trainer, run, objective, model)
-        tokenizer = hosts.on_first(lambda: run_tokenizer.to_keep(data, run, origin))
+        hosts.on_first(lambda: run_tokenizer.check_first_weights(config, data, run, origin))
+        tokenizer = hosts.together(lambda: run_tokenizer.to_keep(data, run, origin))
         hosts.on_first(lambda: run.record(config, tokenizer, fingerprints, own))
         log = hosts.together(lambda: MetricsLog(run.path, start.step, config))
         stack.callback(log.close)
         saver = Saver(run.checkpoints, settings.keep_checkpoints)
-        progress = Progress(trainer, data, start, log, saver, callbacks)
+
+        def ours(model: LanguageModel) -> LanguageModel:
+            stored = loading.of_run(model, config, run.path)._replace(tokenizer=lambda: tokenizer)
+            return loading.remembered(stored).model
+
+        calls = [functools.partial(_call, callback, ours) for callback in callbacks]
+        progress = Progress(trainer, data, start, log, saver, calls)
         with contextlib.closing(Profile(run.path, profile_step)) as profile:
             progress.advance(profile)
     report = log.last
@@ -119,8 +125,35 @@ def sitting(
     report = report | {"step": progress.step, "finished": progress.finished()}
     if not report["finished"]:
         preemption.note_stop()
-    stored = loading.remembered(loading.of_run(trainer.model(progress.state), config, run.path))
     report |= {"workdir": str(run.path), "plot": str(log.plot_path)}
     if warning and hosts.is_first():
         terminal.warn(warning)
-    return Outcome(stored.model, report | ({"warning": warning} if warning else {}))
+    return Outcome(
+        ours(trainer.model(progress.state)), report | ({"warning": warning} if warning else {})
+    )
+
+
+def _around(model: LanguageModel, config: Config) -> Config:
+    own, asked = Blueprint.of(model).config, config.model
+    if config.train.branch_from is not None:
+        raise UserError("a branch has first weights already; drop train.branch_from or model=")
+    unread = [
+        f"model.{key}"
+        for key in ("dropout", "embedding_dropout", "dtype")
+        if getattr(asked, key) not in (getattr(own, key), getattr(type(asked), key))
+    ]
+    if unread := unread + ["train.init_from"] * (config.train.init_from is not None):
+        terminal.warn(f"the model is trained as it was given, and not by {', '.join(unread)}.")
+    return dataclasses.replace(config, model=own)
+
+
+def _still_at(source: str | None) -> str | None:
+    """A model in memory outlives the folder that it came from."""
+    return (
+        source if source and (hub.is_hub_id(source) or storage.resolve(source).is_dir()) else None
+    )
+
+
+def _call(callback: Callback, ours: Callable, step: int, model: LanguageModel, row: dict) -> Any:
+    """Each gets a copy, which it may keep or change, and which knows the run's tokenizer."""
+    return callback(step, ours(jax.tree.map(jax.numpy.copy, model)), row)

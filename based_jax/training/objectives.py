@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from based_jax.common.token_ids import IGNORED
 from based_jax.model.language_model import LanguageModel, Remat
@@ -71,28 +72,49 @@ def scored(labels: jax.Array) -> jax.Array:
     return jnp.maximum((labels != IGNORED).sum(), 1)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Bound:
+    arrays: list[Any]
+    rebuild: Callable[[list[Any]], Objective] = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, model: LanguageModel, batch: Microbatch) -> Any:
+        return self.rebuild(self.arrays)(model, batch)
+
+
 def as_pytree(objective: Objective) -> Objective:
-    """The arrays of one that is a pytree reach the step as arguments, and not as constants."""
+    """Any arrays in it reach the step as arguments. Its other leaves stay as they are."""
     if not callable(objective):
         raise UserError(f"the objective must be a function of (model, batch), not {objective!r}")
-    is_leaf = jax.tree_util.all_leaves([objective])
-    return jax.tree_util.Partial(objective) if is_leaf else objective
+    leaves, tree = jax.tree.flatten(objective)
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)]
+
+    def rebuild(arrays: list[Any]) -> Objective:
+        given = dict(zip(places, arrays, strict=True))
+        return jax.tree.unflatten(tree, [given.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+    return _Bound([leaves[i] for i in places], rebuild)
 
 
 def loss_and_figures(result: Any) -> tuple[jax.Array, Figures]:
     """An objective's result, checked."""
     loss, figures = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-    numbers = [loss, *figures.values()] if isinstance(figures, dict) else [None]
-    if not all(isinstance(x, jax.typing.ArrayLike) and not jnp.shape(x) for x in numbers):
+    if not (_is_number(loss) and isinstance(figures, dict)):
         raise UserError(
             "the objective must return one number, or that and a dict of single numbers; it gave "
-            f"{jax.tree.map(jnp.shape, result)} in shapes. `batch.mean` averages over the labels"
+            f"{jax.tree.map(np.shape, result)} in shapes. `batch.mean` averages over the labels"
         )
-    check_names(figures, "the objective")
+    check_figures(figures, "the objective")
     return jnp.float32(loss), {name: jnp.float32(x) for name, x in figures.items()}
 
 
-def check_names(figures: dict, source: str) -> None:
-    for name in figures:
+def check_figures(figures: dict, source: str) -> None:
+    for name, value in figures.items():
         if not isinstance(name, str) or name in RESERVED or name.startswith("eval_"):
             raise UserError(f"{source} may not call a figure {name!r}; give it another name")
+        if not _is_number(value):
+            raise UserError(f"{source} gave {name!r} to log, which is not a single number; drop it")
+
+
+def _is_number(x: Any) -> bool:
+    return isinstance(x, jax.typing.ArrayLike) and not np.shape(x)

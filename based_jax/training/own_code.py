@@ -1,61 +1,66 @@
-"""Digests of an optimiser and an objective given in Python, by which a run sees them change."""
+"""Digests of a user's optimiser, objective and mixers, by which a run sees them change.
 
-import ast
-import functools
+Each is of a traced program, which holds every setting as a constant. So it ignores comments and
+names, and can be compared only with one traced in the same circumstances.
+"""
+
 import hashlib
-import inspect
+import importlib.metadata
 import re
-import textwrap
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import optax
 
+from based_jax.checkpoints import restoring
 from based_jax.checkpoints.run_folder import Own
+from based_jax.data.protocol import TrainingData
+from based_jax.mixers.base import is_built_in
+from based_jax.model.weights import key_bits
+from based_jax.training import objectives
 from based_jax.training.optimizers import Moment
 from based_jax.training.step import Trainer
 
 
-def digests(trainer: Trainer) -> Own:
-    found = {}
-    if trainer.own["optimizer"] is not None:
-        versions = f"JAX {jax.__version__}, Optax {optax.__version__}"
-        found["optimizer"] = [versions, _digest(_traced(trainer))]
-    if trainer.own["objective"] is not None:
-        found["objective"] = ["source", _digest(_described(trainer.own["objective"]))]
-    return found
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(re.sub("0x[0-9a-f]+", "", text).encode()).hexdigest()[:16]
-
-
-def _traced(trainer: Trainer) -> str:
-    """One update's program, which holds the rate and every other setting as constants."""
+def digests(trainer: Trainer, data: TrainingData, objective: Any) -> Own:
+    config, shapes = trainer.config, trainer.adapted.shapes
 
     def update(weights: Any, loss: jax.Array) -> Any:
         now, state = Moment(0, 0.0, loss, loss, True), trainer.optimizer.init(weights)
         return trainer.optimizer.apply(weights, weights, state, now, optax.tree.sum)
 
-    weights = {name: trainer.adapted.shapes[name] for name in trainer.trained}
-    return str(jax.make_jaxpr(update)(weights, 0.0))
+    def loss(objective: Any, weights: Any, row: Any) -> Any:
+        rows = config.train.batch_size // config.train.microbatches
+        batch = jax.tree.map(lambda x: x.repeat(rows, axis=0), row)
+        part = objectives.Microbatch(**batch._asdict(), key=jax.random.key(0))
+        return objective(trainer.adapted.build(weights), part)
+
+    def of_loss(objective: Any) -> list[str]:
+        with jax.sharding.use_abstract_mesh(trainer.mesh.abstract_mesh):
+            program, constants = _traced(loss, objective, shapes, data.batch(0, [0]))
+        setting = trainer.mesh.abstract_mesh, config.train.microbatches, config.model
+        return _digest(setting, program, constants + jax.tree.leaves(objective))
+
+    found = {}
+    if trainer.own["optimizer"] is not None:
+        weights = {name: shapes[name] for name in trainer.trained}
+        found["optimizer"] = _digest((), *_traced(update, weights, 0.0))
+    if trainer.own["objective"] is not None:
+        found["objective"] = of_loss(objective)
+    if not all(is_built_in(config.model.mixers[name]) for name in config.model.layer_names):
+        found["mixer"] = of_loss(objectives.as_pytree(objectives.cross_entropy))
+    return found
 
 
-def _described(objective: Any) -> str:
-    """Its source without comments, and the plain numbers that it has bound."""
-    if isinstance(objective, functools.partial):
-        return _described(objective.func) + _numbers(*objective.args, *objective.keywords.values())
-    function = objective if inspect.isroutine(objective) else type(objective)
-    bound = [*getattr(objective, "__dict__", {}).values()]
-    if inspect.isfunction(function):
-        seen = inspect.getclosurevars(function)
-        bound += [*seen.nonlocals.values(), *seen.globals.values(), *(function.__defaults__ or ())]
-    try:
-        source = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(function))))
-    except (OSError, TypeError, SyntaxError):  # Typed at a prompt, or a lambda in a longer line.
-        source = function.__qualname__
-    return source + _numbers(*bound)
+def _traced(function: Callable[..., Any], *args: Any) -> tuple[str, list[Any]]:
+    closed = jax.make_jaxpr(function)(*args)
+    return str(closed), list(closed.consts)
 
 
-def _numbers(*values: Any) -> str:
-    return repr([value for value in values if isinstance(value, int | float)])
+def _digest(setting: Any, program: str, arrays: list[Any]) -> list[str]:
+    """That of the circumstances, and that of the program with its arrays."""
+    versions = [importlib.metadata.version(name) for name in ("jax", "flax", "optax")]
+    sums = [restoring.checksums({"": {"": key_bits(x)}})[0] for x in arrays]
+    texts = repr((versions, setting)), re.sub("0x[0-9a-f]+", "", f"{program} {sums}")
+    return [hashlib.sha256(text.encode()).hexdigest()[:16] for text in texts]

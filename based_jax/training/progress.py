@@ -18,7 +18,7 @@ from based_jax.system import hosts, preemption, storage, terminal
 from based_jax.system.mesh import BatchLayout
 from based_jax.training import resume, stored_state
 from based_jax.training.metrics import MetricsLog, Profile, Row, Speedometer
-from based_jax.training.objectives import check_names
+from based_jax.training.objectives import check_figures
 from based_jax.training.step import Trainer
 from pallas_kernels.errors import UserError
 
@@ -170,8 +170,7 @@ class Progress:
         self._saved_step = self.step
 
     def _call_back(self) -> None:
-        # A copy, which they may keep or change.
-        model = jax.tree.map(jax.numpy.copy, self._trainer.model(self.state))
+        model = self._trainer.model(self.state)
         for callback in self._callbacks:
             with self._deferring_failure():
                 try:
@@ -179,7 +178,7 @@ class Progress:
                 except StopIteration:
                     figures, self._stop_asked = None, True
                 if isinstance(figures, dict) and figures:
-                    check_names(figures, "a callback")
+                    check_figures(figures, "a callback")
                     self._log.write({"step": self.step} | {k: float(x) for k, x in figures.items()})
 
     def _evaluate(self, logged: bool = True) -> None:

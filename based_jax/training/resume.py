@@ -61,6 +61,11 @@ def starting_point(
         raise UserError(f"{run.path} is already at step {step}; raise train.steps to go on")
     stored = Schedule(**notes["schedule"])
     _check_same_rates(stored, schedule, run)
+    if stored.linear and stored.end != schedule.end and step > stored.start:
+        terminal.warn(
+            f"the rate began to fall at step {stored.start}, and will not rise again; to train on "
+            "at the peak, branch from a checkpoint no later than that."
+        )
     hosts.on_first(lambda: restoring.set_aside(run.checkpoints, after=step))
     if hosts.is_first():
         print(f"Resuming from step {step}.", file=sys.stderr)
@@ -121,6 +126,8 @@ def _branch(trainer: Trainer, parent: RunFolder, objective: Any, schedule: Sched
         state = stored_state.state_from(trainer, restored, objective)
     else:
         state = trainer.initial_state(restored.arrays["weights"], objective)
+    if hosts.together(lambda: parent.has_own("objective")) and trainer.own["objective"] is None:
+        terminal.warn(f"{parent.path} had an objective of its own, which this branch does not.")
     if hosts.is_first():
         print(f"Branching from step {step}.", file=sys.stderr)
     return Position(step, state, schedule.branched_at(step), {}, is_branch=True)

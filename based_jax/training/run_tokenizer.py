@@ -9,6 +9,7 @@ from based_jax.checkpoints.run_folder import RunFolder
 from based_jax.config.schema import Config
 from based_jax.data import tokenizers
 from based_jax.data.protocol import TrainingData
+from based_jax.system import terminal
 
 
 def as_begun(config: Config, run: RunFolder) -> Config:
@@ -38,6 +39,21 @@ def to_keep(data: TrainingData, run: RunFolder, first_weights: str | None) -> to
         if _alike(earlier, data.tokenizer):
             special = special.also_ending_at(earlier.special.end_ids)
     return tokenizers.with_special(data.tokenizer, special)
+
+
+def check_first_weights(
+    config: Config, data: TrainingData, run: RunFolder, source: str | None
+) -> None:
+    """Weights that learned other ids would train on, from a loss no better than chance."""
+    if source is None or config.task is not None or _has_begun(run):
+        return
+    if not CheckpointFiles(source).find_optional(tokenizers.FILE_NAME):
+        return
+    if not _alike(load_tokenizer(source), data.tokenizer):
+        terminal.warn(
+            f"the first weights, from {source}, had another tokenizer than this run's "
+            f"({config.data.tokenizer}); to keep it, set data.tokenizer to their tokenizer.json."
+        )
 
 
 def _has_begun(run: RunFolder) -> bool:

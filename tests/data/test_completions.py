@@ -26,7 +26,7 @@ def here(tmp_path, monkeypatch):
 
 def example(prompt, completion, length, tokenizer=BYTES):
     with open("one.jsonl", "w") as file:
-        json.dump({"ask": prompt, "text": completion}, file)
+        json.dump({"ask": prompt, "completion": completion, "text": prompt + completion}, file)
     ((tokens, labels),) = read_completions(
         DataConfig(length=length, prompt_field="ask"), tokenizer, ["one.jsonl"]
     )
@@ -95,7 +95,7 @@ def test_the_held_out_loss_is_that_of_each_completion_alone(tmp_path):
 @pytest.mark.parametrize(
     "line, message",
     [
-        ('{"prompt": "a"}', "line 1: no text or completion among"),
+        ('{"prompt": "a"}', "line 1: no completion or text among"),
         ('{"prompt": [1], "text": "a"}', "line 1: the prompt and the completion must be text"),
         ("", "holds no records"),
     ],

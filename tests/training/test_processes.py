@@ -28,6 +28,13 @@ def launch(text, workdir, *settings):
     return subprocess.Popen(command, stdout=subprocess.PIPE, env=environment)
 
 
+def launch_pair(*args):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        flags = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num_processes=2"]
+    return [launch(*args, "mesh.fsdp=2", *flags, f"--process_id={i}") for i in (0, 1)]
+
+
 def finish(*processes):
     try:
         outputs = [process.communicate(timeout=600)[0] for process in processes]
@@ -101,16 +108,7 @@ def test_two_hosts_train_stop_together_and_resume(tmp_path):
         "train.log_every=10",
     ]
 
-    def pair():
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            flags = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num_processes=2"]
-        return [
-            launch(text, shared, *settings, "mesh.fsdp=2", *flags, f"--process_id={i}")
-            for i in (0, 1)
-        ]
-
-    first, second = pair()
+    first, second = launch_pair(text, shared, *settings)
     wait_until(lambda: saved_steps(shared / "checkpoints"), first)
     second.terminate()
     stopped = finish(first, second)
@@ -118,7 +116,7 @@ def test_two_hosts_train_stop_together_and_resume(tmp_path):
     assert saved_steps(shared / "checkpoints")[-1] == stopped["step"]
 
     flip_bits(shared / "checkpoints" / str(stopped["step"]))
-    assert finish(*pair())["finished"]
+    assert finish(*launch_pair(text, shared, *settings))["finished"]
     assert len(list((shared / "damaged").iterdir())) == 1
 
     # One host resumes what two saved, and sees the same tokens.
@@ -126,3 +124,15 @@ def test_two_hosts_train_stop_together_and_resume(tmp_path):
     finish(launch(text, alone, *settings))
     assert [step for step, *_ in history(shared)] == [1, *range(10, 101, 10)]
     assert history(alone)[-1] == pytest.approx(history(shared)[-1], rel=1e-4)
+
+
+def test_two_hosts_branch_with_every_recipe_as_one_does(tmp_path):
+    text, parent = write_text(tmp_path), tmp_path / "parent"
+    small = "model.layers=conv", "train.log_every=1", "train.eval_tokens=64"
+    finish(launch(text, parent, *small, "train.steps=2"))
+    recipe = [*small, "train.steps=4", f"train.branch_from={parent}", f"distill.teacher={parent}"]
+    recipe += ["train.branch_optimizer=false", "optimizer.kind=muon", "lora.rank=2"]
+    finish(*launch_pair(text, tmp_path / "two", *recipe))
+    finish(launch(text, tmp_path / "one", *recipe))
+    two, one = (history(tmp_path / name)[-1] for name in ("two", "one"))
+    assert two == pytest.approx(one, rel=1e-3, abs=1e-7) and two[0] == 4

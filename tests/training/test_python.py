@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import pytest
 from flax import nnx
 
 import based_jax
+from based_jax.data.tokenizers import numerals
 from based_jax.data.training_data import open_data
 from tests.cli.commands import based, metrics, mistake
 from tests.kernels.backends import assert_close
@@ -137,6 +139,46 @@ def test_a_run_notices_another_optimizer_or_objective(capsys):
     assert "begun from Python" in mistake("train", "--config=run/config.yaml", "--workdir=run")
 
 
+def scaled(teacher, name, count, model, batch):
+    gap = batch.features(model)[..., :count] - batch.features(teacher)[..., :count]
+    return batch.cross_entropy(model) + batch.mean((gap**2).sum(-1)), {name: gap.var()}
+
+
+def test_an_objective_may_bind_a_model_and_plain_values(capsys):
+    config = small("model.layers=[conv]", "train.steps=1", "data.eval=[]")
+
+    def train(teacher):
+        objective = jax.tree_util.Partial(scaled, teacher, "gap", 3)
+        assert based_jax.train(config, "run", objective=objective).metrics["gap"] > 0
+        return capsys.readouterr().err
+
+    train(teacher := new_model(config))
+    assert "WARNING" not in train(teacher)
+    assert "the objective is not the one" in train(jax.tree.map(lambda x: 2 * x, teacher))
+
+
+def test_a_models_tokenizer_is_never_silently_another(tmp_path, capsys):
+    (tmp_path / "tokenizer.json").write_text(numerals(9).to_json())
+    (tmp_path / "text.txt").write_text("1 2 3 4 5 " * 40)
+    plain = small("model.layers=[conv]", "train.steps=1")
+    config = small("model.layers=[conv]", "train.steps=1", "data.tokenizer=tokenizer.json")
+    keep = [lambda step, model, row: based_jax.save(model, "best")]
+    outcome = based_jax.train(config, "run", callbacks=keep)
+    loaded = based_jax.load("best")
+    scores = based_jax.evaluate(loaded, data="text.txt", max_tokens=64)
+    assert scores["loss"] == pytest.approx(outcome.metrics["eval_loss"], rel=1e-5)
+    assert "WARNING" not in capsys.readouterr().err
+    based_jax.train(plain, "bytes", model=loaded)
+    assert "had another tokenizer than this run's (bytes)" in capsys.readouterr().err
+
+    shutil.rmtree("run")
+    based_jax.save(outcome.model, "later")
+    assert based_jax.load_tokenizer("later").encode("3") == [3]
+    shutil.copy("bytes/tokenizer.json", "best")
+    with pytest.raises(ValueError, match="no longer holds this model's tokenizer"):
+        based_jax.save(loaded, "wrong")
+
+
 def test_callbacks_see_each_logged_step_and_a_failure_loses_none(tmp_path):
     seen = {}
 
@@ -198,6 +240,17 @@ def test_only_parameters_are_trained_and_the_rest_is_kept(tmp_path):
         ]
 
 
+def test_a_run_notices_that_its_mixer_was_edited(monkeypatch, capsys):
+    mine = f"model.mixers.mine.kind={Keeper.kind}", "model.layers=[mine]"
+    config = small(*mine, "train.steps=1", "data.eval=[]")
+    for _ in range(2):
+        based_jax.train(config, "run")
+    assert "WARNING" not in capsys.readouterr().err
+    monkeypatch.setattr(Keeper, "__call__", lambda self, x, state=None, **_: (self.out(x), state))
+    based_jax.train(config, "run")
+    assert "the mixer is not the one" in capsys.readouterr().err
+
+
 def test_a_bare_array_in_a_mixer_is_named(monkeypatch):
     monkeypatch.setattr(
         Keeper, "make_layers", lambda self, *_: setattr(self, "table", jnp.ones(3) * 2)
@@ -214,6 +267,7 @@ def test_a_bare_array_in_a_mixer_is_named(monkeypatch):
         ({"objective": "z"}, "must be a function"),
         ({"objective": lambda model, batch: batch.features(model)}, "must return one number"),
         ({"objective": lambda model, batch: (0.0, {"loss": 1.0})}, "may not call a figure 'loss'"),
+        ({"callbacks": [lambda *_: {"sample": "a"}]}, "'sample' to log, which is not a single"),
         ({"callbacks": print}, "list of functions"),
         ({"model": "runs/old"}, "must be a LanguageModel"),
     ],

@@ -269,7 +269,8 @@ def test_a_killed_run_resumes_bit_for_bit(recipe, parent, tmp_path, capsys):
     command = [sys.executable, "-c", program, recipe, parent, "cut"]
     assert subprocess.run(command, env=os.environ | root).returncode == -signal.SIGKILL
     assert_same_bits(cook(recipe, parent, "cut"), cook(recipe, parent, "whole"))
-    assert "Resuming from step 4" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "Resuming from step 4" in said and "WARNING" not in said
     cut, whole = ([row["loss"] for row in metrics(tmp_path / name)] for name in ("cut", "whole"))
     assert cut == whole
 
@@ -293,6 +294,9 @@ def test_one_mesh_trains_as_another_does(own, tmp_path):
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)
     assert model.blocks[0].mlp.out.kernel[...].addressable_shards[0].data.shape == (16, 8)
     if own:
+        with jax.set_mesh(jax.make_mesh((2, 4), ("a", "b"))):
+            sampling = {"temperature": 1.0, "key": jax.random.key(0)}
+            assert len(based_jax.generate(model, [[1]], max_new_tokens=2, **sampling)[0]) == 2
         got, want = (
             based_jax.evaluate(m, data="text.txt", max_tokens=64) for m in (model, "plain")
         )
