@@ -76,10 +76,12 @@ class AdamW(Optimizer):
 
     def apply(self, weights: Any, gradient: Any, state: Any, now: Moment, loss_at: Any) -> tuple:
         update, new, mean, variance = shared(self._one, self._calls), {}, {}, {}
+        limit = self._config.clip_norm
+        scale = 1.0 if limit is None else jnp.minimum(1, limit / now.norm)
         for name, weight in weights.items():
             old = weight, state["mean"][name], state["variance"][name]
             decay = self._config.weight_decay * self._decayed[name]
-            new[name], mean[name], variance[name] = update(old, gradient[name], decay, now)
+            new[name], mean[name], variance[name] = update(old, gradient[name], scale, decay, now)
         return new, {"mean": mean, "variance": variance}
 
     def items(self, state: Any) -> Arrays:
@@ -88,10 +90,9 @@ class AdamW(Optimizer):
     def from_items(self, items: Arrays, like: Any) -> Any:
         return {moment: {name: items[moment][name] for name in like[moment]} for moment in like}
 
-    def _one(self, old: tuple, gradient: jax.Array, decay: Any, now: Moment) -> tuple:
+    def _one(self, old: tuple, gradient: jax.Array, scale: Any, decay: Any, now: Moment) -> tuple:
         config, (weight, *moments) = self._config, old
         adam: Any = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
-        scale = 1.0 if config.clip_norm is None else jnp.minimum(1, config.clip_norm / now.norm)
         direction, new = adam.update(scale * gradient, optax.ScaleByAdamState(now.count, *moments))
         stepped = weight - now.rate * (direction + decay * weight), new.mu, new.nu
         return optax.tree.where(now.finite, stepped, old)

@@ -105,14 +105,14 @@ def test_a_store_in_a_bucket_is_read_by_ranges(bucket):
 
 def test_metrics_in_a_bucket_are_published_and_resumed(bucket):
     folder = storage.resolve("gs://b/run")
-    log = MetricsLog(folder, 0)
+    log = MetricsLog(folder, 0, load_config("tiny"))
     for step in (1, 2):
         log.write({"step": step, "loss": 1.0})
     log.publish()
     log.plot()
     log.close()
     assert (folder / "loss.png").exists() and list((folder / "tensorboard").iterdir())
-    MetricsLog(folder, 1).close()
+    MetricsLog(folder, 1, load_config("tiny")).close()
     assert read_rows(folder / "metrics.jsonl") == [{"step": 1, "loss": 1.0}]
 
 
