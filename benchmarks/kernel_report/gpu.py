@@ -67,8 +67,7 @@ def taylor_kernels(
     moments = jax.eval_shape(lambda: zero_moments(batch, heads, dim, value_dim)) if state else None
     ids = jax.ShapeDtypeStruct((batch, length), jnp.int32) if documents else None
     log_decay = jax.ShapeDtypeStruct((heads,), jnp.float32) if decay else None
-    run = both_passes if gradient else functools.partial(api.run, hopper)
-    function = functools.partial(run, precise=precise)
+    function = functools.partial(both_passes if gradient else _forward, precise=precise)
     return compiled_kernels(function, q, q, v, moments, ids, log_decay)
 
 
@@ -107,6 +106,11 @@ def both_passes(*inputs: Any, precise: bool = False) -> Any:
     attend = functools.partial(hopper.attend, precise=precise)
     results, pull_back = jax.vjp(lambda *x: attend(*x, *inputs[4:]), *inputs[:4])
     return results, pull_back(results)
+
+
+def _forward(*inputs: Any, precise: bool) -> Any:
+    """By name, since another process compiles it and a module cannot be sent there."""
+    return api.run(hopper, *inputs, precise=precise)
 
 
 def _compile_and_dump(folder: str, function: Callable[..., Any], *args: Any) -> None:

@@ -81,7 +81,7 @@ def taylor_programs(
     precise: bool = False,
 ) -> list[Program]:
     """Taylor attention with its gradients and, given a state, one step of decoding."""
-    attend = functools.partial(api.run, TAYLOR.load("triton"), precise=precise)
+    attend = functools.partial(_taylor, precise=precise)
     empty = jax.eval_shape(lambda: init_taylor_state(BATCH, HEADS, 16, value_dim))
     log_decay = jax.ShapeDtypeStruct((HEADS,), jnp.float32) if decay else None
 
@@ -92,6 +92,10 @@ def taylor_programs(
 
     programs: list[Program] = [(functools.partial(_both_passes, attend, 4), arguments(LENGTH))]
     return [*programs, (attend, arguments(1))] if state else programs
+
+
+def _taylor(*inputs: Any, precise: bool) -> Any:
+    return api.run(TAYLOR.load("triton"), *inputs, precise=precise)
 
 
 def window_programs(

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from pallas_kernels.core.gradients import first_gradient_only
 from pallas_kernels.errors import UserError
 
 PORTABLE = ("reference", "xla")
@@ -89,11 +88,6 @@ class Operation:
         if (names := _recorded.get()) is not None:
             names.add(choice.implementation)
         return self.load(choice.implementation)
-
-    def guarded(self, choice: Choice, function: Callable, inputs: int) -> Callable:
-        """`function` of a back end, with a plain error for a derivative that it lacks."""
-        name = choice.implementation
-        return first_gradient_only(function, name, inputs) if name in self.fused else function
 
     def obstacle(self, name: str, *args: Any) -> str | None:
         """Why the back end cannot take these arguments, if it cannot."""

@@ -1,12 +1,9 @@
-"""Which function is differentiated in a kernel's place, and how far a fused one can be."""
+"""Which function is differentiated in a kernel's place."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
-
-from pallas_kernels.core.derivatives import with_backward
-from pallas_kernels.errors import UserError
 
 
 def with_gradient_of(plain: Callable[..., Any], kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,26 +29,3 @@ def with_derivatives_of(plain: Callable[..., Any], fast: Callable[..., Any]) -> 
 def sealed(forward: Callable[..., Any]) -> Callable[..., Any]:
     """A forward pass whose loops `grad` leaves as written. It would hoist what they repeat."""
     return with_derivatives_of(forward, forward)
-
-
-def first_gradient_only(kernel: Callable[..., Any], backend: str, inputs: int) -> Callable:
-    """`kernel`, with a plain error for any derivative but one `grad` of its first `inputs`."""
-
-    def refuse(*_: Any) -> Any:
-        raise UserError(
-            f"the {backend} back end has no forward-mode or second derivatives; "
-            "set implementation to xla"
-        )
-
-    # A first derivative runs the forward pass. Only a second one differentiates it.
-    identity = jax.custom_jvp(lambda x: x)
-    identity.defjvp(refuse)
-
-    def forward(given: tuple, constants: tuple) -> tuple:
-        return jax.vjp(lambda given: kernel(*given, *constants), identity(given))
-
-    def value(given: tuple, constants: tuple) -> Any:
-        return kernel(*given, *constants)
-
-    guarded = with_backward(forward, lambda pull, dy: (*pull(dy), None), refuse, value)
-    return lambda *args: guarded(args[:inputs], jax.lax.stop_gradient(args[inputs:]))

@@ -71,7 +71,7 @@ def taylor_attention(
     _check(q, k, v, state, segment_ids)
     options = {"interpret": interpret, "precise": precise}
     choice = choose_taylor(q, v, implementation=implementation, **options)
-    attend = TAYLOR.guarded(choice, functools.partial(run, TAYLOR.run_with(choice), **options), 4)
+    attend = functools.partial(run, TAYLOR.run_with(choice), **options)
     moments, segment = state or (None, None)
     log_decay = _checked_decay(numerator_log_decay, heads=q.shape[2])
     if segment_ids is None:
@@ -92,7 +92,8 @@ def run(backend: ModuleType, *inputs: Any, interpret: bool = False, precise: boo
     )
     if moments is None or q.shape[1] > 1 or not fits:
         return backend.attend(*inputs, interpret=interpret, precise=precise)
-    step: Any = functools.partial(backend.decode, interpret=interpret)
+    decode = getattr(backend, "precise_decode", backend.decode) if precise else backend.decode
+    step: Any = functools.partial(decode, interpret=interpret)
     documents = jnp.zeros((len(q), 1), jnp.int32) if documents is None else documents
     step = step if backend is xla else with_gradient_of(xla.decode, step)
     return step(q, k, v, moments, documents, log_decay)

@@ -1,6 +1,5 @@
 """The entry point of causal softmax attention, with or without a window."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -85,9 +84,6 @@ def window_attention(
         q, k, v, plain=plain, implementation=implementation, interpret=interpret, slots=slots
     )
     backend = WINDOW.run_with(choice)
-    attend = WINDOW.guarded(
-        choice, lambda *inputs: backend.attend(*inputs, window, interpret=interpret), 3
-    )
     ring, segment = state or (None, None)
     rows = documents = None
     if segment_ids is not None:
@@ -96,7 +92,7 @@ def window_attention(
         documents, segment = rows.documents, rows.last_segment
 
     if ring is None:
-        out = attend(q, k, v, documents)
+        out = backend.attend(q, k, v, documents, window, interpret=interpret)
     else:
         if documents is None:
             documents = jnp.zeros(q.shape[:2], jnp.int32)
@@ -104,11 +100,10 @@ def window_attention(
         position, length = segments.positions(documents, ring.length)
         if q.shape[1] == 1:
             ring = ring.push(k, v, documents)
-            decode = functools.partial(backend.decode, interpret=interpret)
-            out = WINDOW.guarded(choice, decode, 2)(q, ring)
+            out = backend.decode(q, ring, interpret=interpret)
         else:
             k, v, key_documents = ring.prepend_to(k, v, documents)
-            out = attend(q, k, v, key_documents)
+            out = backend.attend(q, k, v, key_documents, window, interpret=interpret)
             ring = ring.refill(k, v, ring.slots + real.sum(axis=1), length)
         if window is None:
             out = segments.flag_overflow(out, documents, position, ring.slots)

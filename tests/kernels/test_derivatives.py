@@ -8,7 +8,6 @@ import pytest
 
 from pallas_kernels import init_taylor_state, init_window_state, taylor_attention, window_attention
 from pallas_kernels.core.derivatives import with_backward
-from pallas_kernels.errors import UserError
 from pallas_kernels.taylor.api import TAYLOR
 from pallas_kernels.window.api import WINDOW
 from tests.kernels.backends import assert_close, in_pieces, normal, options, random_segments
@@ -118,7 +117,7 @@ def test_only_grad_runs_the_backward_pass(wrapper):
 
 
 @pytest.mark.parametrize("operation", [TAYLOR, WINDOW], ids=["taylor", "window"])
-def test_a_fused_back_end_says_what_it_lacks(operation):
+def test_a_fused_back_end_gives_no_derivative_that_it_lacks(operation):
     attend = taylor_attention if operation is TAYLOR else CASES["window"][1]
     keywords, (x,) = options(operation, "tpu"), normal(0, (1, 16, 1, 16))
 
@@ -131,5 +130,5 @@ def test_a_fused_back_end_says_what_it_lacks(operation):
         lambda x: forward_over_reverse(loss, x, x),
         lambda x: reverse_over_reverse(loss, x, x),
     ):
-        with pytest.raises(UserError, match="the tpu back end has no forward-mode .* to xla"):
+        with pytest.raises((TypeError, ValueError), match="custom_vjp|JVP"):
             jax.jit(derivative)(x)

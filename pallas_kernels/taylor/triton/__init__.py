@@ -234,6 +234,9 @@ def decode(
     return out, Moments(*sums)
 
 
+precise_decode = functools.partial(attend_in_float32, decode)
+
+
 def _per_row(log_decay: jax.Array | None, batch: int) -> jax.Array | None:
     return None if log_decay is None else jnp.broadcast_to(log_decay, (batch, len(log_decay)))
 
