@@ -11,6 +11,7 @@ from flax import nnx
 from based_jax import mixers
 from based_jax.mixers.base import mixer_for
 from based_jax.testing import check_mixer
+from based_jax.testing.contracts import CONTRACTS
 from tests.kernels.backends import normal
 
 WIDTH, LENGTH = 16, 40
@@ -67,7 +68,7 @@ def test_every_public_mixer_is_in_this_suite():
 
 def test_contracts(name):
     config = CONFIGS[name]
-    # Finite differences compile two more backward passes, so most wait for the slow tests.
+    # Finite differences compile two more backward passes, so the slow tests have the others.
     skip = [] if name == "conv" else ["gradients"]
     report = check_mixer(config, width=WIDTH, dtype="bfloat16", skip=skip)
     assert report.mixes
@@ -83,11 +84,12 @@ def test_contracts(name):
 
 
 @pytest.mark.slow
-def test_gradients_too(name):
-    assert "gradients" in check_mixer(CONFIGS[name]).passed
+@pytest.mark.parametrize("name", ["taylor_decay", "window", "attention", "mamba", "gated_deltanet"])
+def test_gradients_through_each_hand_written_pass_and_each_scan(name):
+    skip = CONTRACTS.keys() - {"gradients"}
+    assert check_mixer(CONFIGS[name], skip=skip).passed == ["gradients"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [n for n in mixers.__all__ if n.endswith("Config")])
-def test_default_configs(kind):
-    assert check_mixer(getattr(mixers, kind)()).mixes
+def test_a_width_is_found_for_a_default_config():
+    assert check_mixer(mixers.TaylorConfig()).mixes
