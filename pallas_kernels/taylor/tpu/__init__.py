@@ -23,13 +23,14 @@ import jax.numpy as jnp
 
 from pallas_kernels.core.precision import attend_in_float32
 from pallas_kernels.core.segments import PADDING
+from pallas_kernels.core.tpu_tiles import CHUNK, PACKED_ROWS
 from pallas_kernels.taylor.features import Moments
 from pallas_kernels.taylor.tpu.backward import backward
 from pallas_kernels.taylor.tpu.decode import decode as decode
 from pallas_kernels.taylor.tpu.forward import forward
 from pallas_kernels.taylor.tpu.legs import Context, make_context
 from pallas_kernels.taylor.tpu.scan import block_length
-from pallas_kernels.taylor.tpu.tiles import CHUNK, DIM, PACKED_ROWS
+from pallas_kernels.taylor.tpu.tiles import DIM
 
 MAX_VALUE_DIM = CHUNK - PACKED_ROWS
 """The values and the denominator share one tile of the state."""

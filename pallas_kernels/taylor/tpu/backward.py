@@ -12,10 +12,11 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.core.tpu_tiles import matmul
 from pallas_kernels.taylor.tpu.forward import taylor, write_keys, written_values
 from pallas_kernels.taylor.tpu.legs import Context, Legs, carry_state
 from pallas_kernels.taylor.tpu.scan import scan_blocks
-from pallas_kernels.taylor.tpu.tiles import SCALE, append_row, matmul, monomials, monomials_vjp
+from pallas_kernels.taylor.tpu.tiles import SCALE, append_row, monomials, monomials_vjp
 
 
 def backward(

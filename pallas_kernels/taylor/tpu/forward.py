@@ -8,9 +8,10 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.core.tpu_tiles import CHUNK, matmul
 from pallas_kernels.taylor.tpu.legs import Context, Legs, carry_state
 from pallas_kernels.taylor.tpu.scan import scan_blocks
-from pallas_kernels.taylor.tpu.tiles import CHUNK, SCALE, append_row, matmul, monomials
+from pallas_kernels.taylor.tpu.tiles import SCALE, append_row, monomials
 
 
 def forward(

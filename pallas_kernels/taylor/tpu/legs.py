@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.core.segments import PADDING
-from pallas_kernels.taylor.tpu.tiles import CHUNK, PACKED_ROWS
+from pallas_kernels.core.tpu_tiles import CHUNK, PACKED_ROWS
 
 
 class Boundaries(NamedTuple):

@@ -14,8 +14,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.core.interpreter import TPU_INTERPRETER, without_effects
+from pallas_kernels.core.tpu_tiles import CHUNK, PACKED_ROWS
 from pallas_kernels.taylor.tpu.legs import Context, make_legs
-from pallas_kernels.taylor.tpu.tiles import CHUNK, FEATURES, PACKED_ROWS
+from pallas_kernels.taylor.tpu.tiles import FEATURES
 
 GRID_SEMANTICS: Any = ("parallel", "parallel", "arbitrary")
 

@@ -5,29 +5,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels.core.tpu_tiles import CHUNK, PACKED_ROWS
 from pallas_kernels.taylor.features import feature_count
-
-CHUNK = 128
-"""The tokens in a chunk: one on each lane of a vector register."""
-PACKED_ROWS = 16
-"""The rows of bfloat16 in a vector register."""
 
 DIM = 16
 HALF = DIM // 2
 FEATURES = feature_count(DIM)
 SCALE = DIM**-0.5
 """A power of two, so scaling a query loses nothing."""
-
-
-def matmul(subscripts: str, a: jax.Array, b: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """An einsum of two matrices in every chunk, which multiplies in `dtype` and sums in float32."""
-    left, right = subscripts.partition("->")[0].split(",")
-    (summed,) = set(left) & set(right)
-    axes = ((left.index(summed),), (right.index(summed),)), ((), ())
-    precision = lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT
-    # Chunk by chunk: Mosaic packs the bfloat16 operands of a batched product twice.
-    pairs = ((x.astype(dtype), y.astype(dtype)) for x, y in zip(a, b, strict=True))
-    return jnp.stack([lax.dot_general(x, y, axes, precision, jnp.float32) for x, y in pairs])
 
 
 def append_row(x: jax.Array, row: jax.Array, dtype: jnp.dtype) -> jax.Array:
