@@ -117,4 +117,5 @@ def check_figures(figures: dict, source: str) -> None:
 
 
 def _is_number(x: Any) -> bool:
-    return isinstance(x, jax.typing.ArrayLike) and not np.shape(x)
+    # Not `ArrayLike`: before Python 3.12, a `Union` does not know a tracer for an array.
+    return isinstance(x, (jax.Array, np.ndarray, np.generic, int, float)) and not np.shape(x)
