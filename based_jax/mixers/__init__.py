@@ -3,6 +3,7 @@
 from based_jax.mixers.attention import Attention, AttentionConfig, WindowAttention, WindowConfig
 from based_jax.mixers.gated_conv import GatedConv, GatedConvConfig
 from based_jax.mixers.gated_deltanet import GatedDeltaNet, GatedDeltaNetConfig
+from based_jax.mixers.gla import GLA, GLAConfig
 from based_jax.mixers.h3 import H3, H3Config
 from based_jax.mixers.hyena import Hyena, HyenaConfig
 from based_jax.mixers.linear import LinearAttention, LinearConfig
@@ -16,6 +17,8 @@ from based_jax.mixers.taylor import TaylorAttention, TaylorConfig
 __all__ = [
     "Attention",
     "AttentionConfig",
+    "GLA",
+    "GLAConfig",
     "GatedConv",
     "GatedConvConfig",
     "GatedDeltaNet",

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from based_jax.mixers.parts.chunks import linear_recurrence
+from based_jax.mixers.parts.settings import kernel_options
 from based_jax.mixers.scalar_decay import Inputs, ScalarDecay, ScalarDecayConfig
+from based_jax.nn.linear import linear_recurrence
 from based_jax.nn.parts import Parts
 
 
@@ -25,9 +26,9 @@ class GatedDeltaNet(ScalarDecay, kind="gated_deltanet", config=GatedDeltaNetConf
 
     def rule(self, t: Inputs, matrices: Any, documents: jax.Array | None) -> tuple[jax.Array, Any]:
         q, k = _unit(t.q) * self.key_dim**-0.5, _unit(t.k)
-        strength = jax.nn.sigmoid(self.strength(t.x))
+        strength, options = jax.nn.sigmoid(self.strength(t.x)), kernel_options(self.config)
         return linear_recurrence(
-            q, k, t.v, matrices, documents, log_decay=t.log_decay, strength=strength
+            q, k, t.v, matrices, documents, log_decay=t.log_decay, strength=strength, **options
         )
 
     def mixing_flops(self, length: int) -> float:

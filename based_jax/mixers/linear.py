@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from based_jax.common import checks
-from based_jax.mixers.parts.chunks import linear_recurrence
-from based_jax.mixers.parts.settings import Inheriting
+from based_jax.mixers.parts.settings import Inheriting, KernelChoice, kernel_options
 from based_jax.mixers.recurrent import RecurrentMixer
 from based_jax.nn.layers import constant, merge_heads, split_heads
+from based_jax.nn.linear import linear_recurrence
 from based_jax.nn.parts import Parts
 from based_jax.nn.recurrence import numbered, positions
 from pallas_kernels.core import segments
@@ -20,7 +20,7 @@ EPSILON = 1e-12
 
 
 @dataclasses.dataclass(frozen=True)
-class LinearConfig(Inheriting):
+class LinearConfig(Inheriting, KernelChoice):
     """Linear attention with a chosen feature map.
 
     Attributes:
@@ -52,6 +52,8 @@ class Memory(NamedTuple):
 class LinearAttention(RecurrentMixer[Memory], kind="linear", config=LinearConfig):
     """y_i = Σ_{j≤i} φ(q_i)·φ(k_j) v_j / Σ_{j≤i} φ(q_i)·φ(k_j)."""
 
+    sequence_parallel = True
+
     def make_layers(self, config: LinearConfig, parts: Parts) -> None:
         self.config = config
         self.value_dim = checks.head_width(parts.width, config.heads)
@@ -77,7 +79,11 @@ class LinearAttention(RecurrentMixer[Memory], kind="linear", config=LinearConfig
         position, length = positions(x, memory.length, documents)
         q, k = (self.features(a.astype(jnp.float32), position[..., None, None]) for a in (q, k))
         with_ones = jnp.concatenate([v, jnp.ones_like(v[..., :1])], axis=-1)
-        y, sums = linear_recurrence(q, k, with_ones, memory.sums, documents)
+        if v.dtype == jnp.float16:  # The sums would outgrow it before they are divided.
+            with_ones = with_ones.astype(jnp.float32)
+        options = kernel_options(self.config)
+        y, sums = linear_recurrence(q, k, with_ones, memory.sums, documents, **options)
+        y = y.astype(jnp.float32)
         total = jnp.where(numbers[..., None, None] == segments.PADDING, 1, y[..., -1:] + EPSILON)
         return self.out(merge_heads(y[..., :-1] / total)), Memory(sums, length)
 

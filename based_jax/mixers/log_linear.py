@@ -19,7 +19,9 @@ from based_jax.nn.layers import split_heads
 from based_jax.nn.parts import Parts
 from based_jax.nn.recurrence import Chunk, numbered, positions, scan_chunks
 from pallas_kernels.core import segments
+from pallas_kernels.core.dispatch import PORTABLE
 from pallas_kernels.core.precision import einsum_for
+from pallas_kernels.errors import UserError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,12 +37,15 @@ class LogLinearConfig(ScalarDecayConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.at_least(1, self, "levels")
+        if self.implementation not in ("auto", *PORTABLE):
+            raise UserError(f"log-linear attention has no {self.implementation} kernel; use auto")
 
 
 class LogLinearAttention(ScalarDecay, kind="log_linear", config=LogLinearConfig):
     """`ScalarDecay`, with key j's share of query t weighted by λ_t[ℓ(t, j)], λ = softplus(·)."""
 
     config: LogLinearConfig
+    sequence_parallel = False
 
     def make_layers(self, config: Any, parts: Parts) -> None:
         super().make_layers(config, parts)

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from based_jax.common import checks
-from based_jax.mixers.parts.chunks import linear_recurrence
-from based_jax.mixers.parts.settings import Inheriting
+from based_jax.mixers.parts.settings import Inheriting, KernelChoice, kernel_options
 from based_jax.mixers.recurrent import RecurrentMixer
 from based_jax.nn.layers import (
     RMSNorm,
@@ -18,11 +17,12 @@ from based_jax.nn.layers import (
     split_heads,
     step_bias,
 )
+from based_jax.nn.linear import linear_recurrence
 from based_jax.nn.parts import Parts
 
 
 @dataclasses.dataclass(frozen=True)
-class ScalarDecayConfig(Inheriting):
+class ScalarDecayConfig(Inheriting, KernelChoice):
     """Linear attention with a scalar decay.
 
     Attributes:
@@ -62,6 +62,8 @@ class ScalarDecay(RecurrentMixer[Memory], kind="scalar_decay", config=ScalarDeca
     Gated DeltaNet and log-linear attention keep all that, and replace only `rule`.
     """
 
+    sequence_parallel = True
+
     def make_layers(self, config: ScalarDecayConfig, parts: Parts) -> None:
         self.config, heads, width = config, config.heads, parts.width
         self.value_dim = checks.head_width(width, heads)
@@ -93,8 +95,8 @@ class ScalarDecay(RecurrentMixer[Memory], kind="scalar_decay", config=ScalarDeca
         return self.out(y), Memory(histories, matrices)
 
     def rule(self, t: Inputs, matrices: Any, documents: jax.Array | None) -> tuple[jax.Array, Any]:
-        k = t.k * t.step[..., None]
-        return linear_recurrence(t.q, k, t.v, matrices, documents, log_decay=t.log_decay)
+        k, options = t.k * t.step[..., None], kernel_options(self.config)
+        return linear_recurrence(t.q, k, t.v, matrices, documents, log_decay=t.log_decay, **options)
 
     def mixing_flops(self, length: int) -> float:
         return 4 * self.config.heads * self.key_dim * self.value_dim

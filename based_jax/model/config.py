@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from based_jax.common import checks
 from based_jax.mixers.base import mixer_for, mixer_of_kind
+from based_jax.mixers.parts.settings import KernelChoice
+from pallas_kernels.core.dispatch import PORTABLE
 from pallas_kernels.errors import UserError
 
 MAX_DEPTH = 1024
@@ -78,10 +80,20 @@ class ModelConfig:
             mixer_for(mixer)
 
     def with_kernels(self, implementation: str) -> "ModelConfig":
-        """The same model, with every mixer that has a choice of back end set to this one."""
+        """The same model, with every mixer that has a choice of back end set to this one.
+
+        A fused back end is set only for Taylor and window attention. The recurrences keep their
+        own setting, since most of their shapes have no fused kernel.
+        """
         choice = {"implementation": implementation, "interpret": False}
+
+        def takes(mixer: Any) -> bool:
+            if isinstance(mixer, KernelChoice):
+                return implementation in ("auto", *PORTABLE)
+            return all(hasattr(mixer, key) for key in choice)
+
         mixers = {
-            name: dataclasses.replace(m, **choice) if all(hasattr(m, k) for k in choice) else m
+            name: dataclasses.replace(m, **choice) if takes(m) else m
             for name, m in self.mixers.items()
         }
         return dataclasses.replace(self, mixers=mixers)

@@ -9,6 +9,7 @@ from pallas_kernels import lazy
 
 if TYPE_CHECKING:
     from based_jax.nn.layers import Dense, LayerNorm, RMSNorm, merge_heads, parameter, split_heads
+    from based_jax.nn.linear import linear_recurrence
     from based_jax.nn.parts import Parts
     from based_jax.nn.recurrence import positions, scan_tokens
     from based_jax.nn.rotary import rotate
@@ -20,6 +21,7 @@ __all__ = [
     "Parts",
     "RMSNorm",
     "ShortConv",
+    "linear_recurrence",
     "merge_heads",
     "parameter",
     "positions",
@@ -32,6 +34,7 @@ __getattr__, __dir__ = lazy.exports(
     __name__,
     {
         "layers": ["Dense", "LayerNorm", "RMSNorm", "merge_heads", "parameter", "split_heads"],
+        "linear": ["linear_recurrence"],
         "parts": ["Parts"],
         "recurrence": ["positions", "scan_tokens"],
         "rotary": ["rotate"],

@@ -162,14 +162,15 @@ def per_shard(
         state = state_before(time, *arrays, segment_ids=segment_ids, **per_head)
         return kernel(*arrays, state=state, segment_ids=segment_ids, **per_head)[0], None
 
-    # An input that is known to be whole on each device still needs a kernel on each.
-    if not (any(spec) or _following.get() and jax.sharding.get_abstract_mesh().auto_axes):
-        return run(arrays, state, segment_ids, per_head)
     state_spec = jax.tree.map(lambda x: PartitionSpec(*(rows, heads)[: x.ndim]), state)
     head_spec = jax.tree.map(lambda x: PartitionSpec(*[None] * (x.ndim - 1), heads), per_head)
-    return jax.shard_map(
-        run,
-        in_specs=(spec, state_spec, PartitionSpec(rows, time), head_spec),
-        out_specs=(spec, state_spec),
-        check_vma=False,
-    )(arrays, state, segment_ids, per_head)
+    in_specs = spec, state_spec, PartitionSpec(rows, time), head_spec
+    return on_each_device(run, in_specs, (spec, state_spec))(arrays, state, segment_ids, per_head)
+
+
+def on_each_device(function: Callable[..., Any], in_specs: tuple, out_specs: Any) -> Any:
+    """`shard_map`, unless there is nothing to split. The first spec has every axis in use."""
+    # An input that is known to be whole on each device still needs a kernel on each.
+    if not (any(in_specs[0]) or _following.get() and jax.sharding.get_abstract_mesh().auto_axes):
+        return function
+    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, check_vma=False)

@@ -34,15 +34,18 @@ class Rows(NamedTuple):
 
     def compact(self, x: jax.Array) -> jax.Array:
         """Moves the padding of `x` [batch, time, ...] to the end and zeroes it."""
-        return self._zero_padding(permute(x, self.source))
+        return zero_padding(permute(x, self.source), self.documents)
 
     def restore(self, x: jax.Array) -> jax.Array:
         """Undoes `compact`, leaving zeros at the caller's padding."""
-        return permute(self._zero_padding(x), self.target)
+        return permute(zero_padding(x, self.documents), self.target)
 
-    def _zero_padding(self, x: jax.Array) -> jax.Array:
-        real = jnp.expand_dims(self.documents != PADDING, range(2, x.ndim))
-        return jnp.where(real, x, 0)
+
+def zero_padding(x: jax.Array, documents: jax.Array | None) -> jax.Array:
+    """`x` [batch, time, ...], with zeros where `Rows.documents` has padding."""
+    if documents is None:
+        return x
+    return jnp.where(jnp.expand_dims(documents != PADDING, range(2, x.ndim)), x, 0)
 
 
 class Arranged(NamedTuple):

@@ -1,12 +1,11 @@
-"""The chunked recurrence that linear attention's kin share."""
+"""The gates of a chunk, for mixers whose recurrence is not that of an op."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from based_jax.nn.recurrence import Chunk, scan_chunks
-from pallas_kernels.core.precision import einsum_for
+from based_jax.nn.recurrence import Chunk
 from pallas_kernels.core.segments import PADDING
 
 
@@ -42,43 +41,3 @@ class Gates(NamedTuple):
             ((documents == leaving) * jnp.exp(between[:, :, -1].mT))[..., None],
             ((entering == leaving) * jnp.exp(total[:, -1:])).mT[..., None],
         )
-
-
-def linear_recurrence(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    memory: jax.Array,
-    documents: jax.Array | None,
-    *,
-    log_decay: jax.Array | None = None,
-    strength: jax.Array | None = None,
-) -> tuple[jax.Array, jax.Array]:
-    """S_t = a_t S_{t-1} + k_t u_tᵀ and y_t = S_tᵀ q_t, in float32, with ln a = `log_decay`.
-
-    What is written is u = v; or with `strength` β, the delta rule's u = β (v - a S_{t-1}ᵀ k).
-    Arrays are [batch, time, heads, ...], and `memory` is [batch, heads, key_dim, value_dim].
-    """
-    einsum = einsum_for(v.dtype)
-
-    def step(memory: jax.Array, chunk: Chunk, *inputs: Any) -> tuple[jax.Array, jax.Array]:
-        q, k, u, log_decay, strength = jax.tree.map(jnp.float32, inputs)
-        gates = Gates.of(chunk, log_decay)
-        if strength is not None:
-            u = strength[..., None] * (u - gates.read * einsum("bihk,bhkv->bihv", k, memory))
-            # Each write also corrects for the chunk's earlier ones: a triangular system.
-            overlap = strength.mT[..., None] * gates.within * einsum("bihk,bjhk->bhij", k, k)
-            u = _solve_unit_lower(overlap, u.swapaxes(1, 2)).swapaxes(1, 2)
-        weights = gates.within * einsum("bihk,bjhk->bhij", q, k)
-        y = einsum("bhij,bjhv->bihv", weights, u) + gates.read * einsum(
-            "bihk,bhkv->bihv", q, memory
-        )
-        return gates.keep * memory + einsum("bjhk,bjhv->bhkv", k * gates.write, u), y
-
-    return scan_chunks(step, memory, (q, k, v, log_decay, strength), documents)
-
-
-def _solve_unit_lower(matrix: jax.Array, b: jax.Array) -> jax.Array:
-    if matrix.shape[-1] == 1:
-        return b
-    return jax.scipy.linalg.solve_triangular(matrix, b, lower=True, unit_diagonal=True)

@@ -1,11 +1,14 @@
-"""A base for configs that can take over settings from the layer that they replace."""
+"""Bases for the mixers' configs."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 
 class Inheriting:
-    """Remembers which fields the caller named, since a value may also equal its default."""
+    """Can take over settings from the layer that it replaces.
+
+    It remembers which fields the caller named, since a value may also equal its default.
+    """
 
     def __new__(cls, *args: Any, **named: Any) -> Self:
         config: Any = super().__new__(cls)
@@ -16,3 +19,20 @@ class Inheriting:
 
 def was_named(config: Any, field: str) -> bool:
     return not isinstance(config, Inheriting) or field in vars(config)["_named"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class KernelChoice:
+    """The back end of a recurrence.
+
+    Attributes:
+        implementation: the kernel's back end.
+        interpret: runs a named fused kernel on the CPU.
+    """
+
+    implementation: Literal["auto", "reference", "xla", "tpu", "triton"] = "auto"
+    interpret: bool = False
+
+
+def kernel_options(config: KernelChoice) -> dict[str, Any]:
+    return {"implementation": config.implementation, "interpret": config.interpret}

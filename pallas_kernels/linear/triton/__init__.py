@@ -1,0 +1,162 @@
+"""Linear attention for Ampere and later GPUs, in Triton.
+
+Only what depends on the memory is done in order. A program walks one strip of a head's value
+columns, which never meet; everything else gives each chunk a program of its own.
+
+    walks.py  the output, dv, and decoding
+    local.py  the matrices between a chunk's tokens, and the other gradients
+    tiles.py  where scalars and memories lie
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.core.triton_call import launch
+from pallas_kernels.linear.scalars import Scalars, Slopes
+from pallas_kernels.linear.triton import local, walks
+from pallas_kernels.linear.triton.plan import Plan
+
+KEY_DIMS = (64, 128)
+TILES = [{"chunk": chunk, "strip": strip} for chunk in (32, 64) for strip in (16, 32, 64)]
+
+
+def unsupported(q: jax.Array, v: jax.Array, channel_gates: bool) -> str | None:
+    """Why the kernels cannot take these shapes and types, or None if they can."""
+    if channel_gates:
+        return "needs a gate for each head, not for each channel"
+    if q.shape[-1] not in KEY_DIMS:
+        return "needs queries and keys of width 64 or 128"
+    _, length, heads, key_dim = q.shape
+    # The second is one head's stored memories, in the shortest chunks.
+    if (length + 64) * max(key_dim, v.shape[-1]) * max(heads, key_dim // 16) >= 2**31:
+        return "needs fewer than 2³¹ numbers in a row; feed it in pieces"
+    return None
+
+
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    memory: jax.Array,
+    gate: jax.Array,
+    strength: jax.Array | None,
+    *,
+    interpret: bool = False,
+    chunk: int | None = None,
+    strip: int = 32,
+    operand: str | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Computes `reference.attend`. `operand` is a Triton type to multiply in, such as `fp16`."""
+    # A memory can outgrow float16, so that is multiplied as TF32.
+    operand = operand or ("bf16" if v.dtype == jnp.bfloat16 else "fp32")
+    plan = _plan(q, v, strength, chunk or (32 if operand == "fp32" else 64), strip, operand)
+    return _attend(plan, interpret, q, k, v, memory, gate, strength)
+
+
+def decode(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    memory: jax.Array,
+    gate: jax.Array,
+    strength: jax.Array | None,
+    *,
+    interpret: bool = False,
+) -> tuple[jax.Array, jax.Array]:
+    """Computes `xla.decode`."""
+    inputs, plan = [q, k, v, memory, gate, strength], _plan(q, v, strength, 1, 32, "fp32")
+    out, memory = _launch(plan, interpret, walks.linear_decode, inputs, [v, memory], {3: 1})
+    return out, memory
+
+
+def _plan(
+    q: jax.Array, v: jax.Array, strength: jax.Array | None, chunk: int, strip: int, operand: str
+) -> Plan:
+    precision = "ieee" if v.dtype == jnp.float32 else "tf32"
+    (_, length, heads, key_dim), delta = q.shape, strength is not None
+    return Plan(length, heads, key_dim, v.shape[-1], chunk, strip, operand, precision, delta)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(plan: Plan, interpret: bool, *inputs: Any) -> tuple[jax.Array, jax.Array]:
+    return _forward(plan, interpret, *inputs, saves=False)[0]
+
+
+def _forward(plan: Plan, interpret: bool, *inputs: Any, saves: bool = True) -> tuple:
+    q, k, v, memory, gate, strength = inputs
+    running, strength = Scalars.of(gate, strength, plan.chunk)
+    scalars = [*running, strength]
+
+    def stored(*shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, v.dtype if v.dtype == jnp.bfloat16 else jnp.float32)
+
+    per_chunk = functools.partial(stored, len(v), plan.heads, plan.chunks)
+    square = per_chunk(plan.halves, plan.chunk, plan.chunk)
+    squares = _launch(
+        dataclasses.replace(plan, split="chunks"),
+        interpret,
+        local.linear_squares,
+        [q, k, *scalars],
+        [square, square if plan.delta else None],
+    )
+    out, memory, memories, written = _launch(
+        dataclasses.replace(plan, saves=saves),
+        interpret,
+        walks.linear_forward,
+        [q, k, v, memory, *scalars, *squares],
+        [
+            v,
+            memory,
+            per_chunk(plan.key_dim, plan.value_dim) if saves else None,
+            stored(*v.shape) if saves and plan.delta else None,
+        ],
+    )
+    return (out, memory), (q, k, v, scalars, squares, memories, written)
+
+
+def _backward(plan: Plan, interpret: bool, saved: tuple, cotangents: tuple) -> tuple:
+    q, k, v, scalars, squares, memories, written = saved
+    d_out, d_memory = cotangents
+    dv, d_memory, d_memories, d_solved = _launch(
+        plan,
+        interpret,
+        walks.linear_backward,
+        [q, k, d_out, d_memory, *scalars, *squares],
+        [v, d_memory, memories, written],
+    )
+    dq, dk, *slopes = _launch(
+        dataclasses.replace(plan, split="chunks"),
+        interpret,
+        local.linear_slopes,
+        [q, k, v, written if plan.delta else v, d_out, d_solved, memories, d_memories, *scalars],
+        [q, k, *scalars],
+    )
+    return dq, dk, dv, d_memory, *Slopes(*slopes).gradients(plan.length, plan.chunk)
+
+
+_attend.defvjp(_forward, _backward)
+
+
+def _launch(
+    plan: Plan,
+    interpret: bool,
+    kernel: Any,
+    inputs: list,
+    outputs: list,
+    in_place: dict[int, int] | None = None,
+) -> list[Any]:
+    return launch(
+        kernel,
+        inputs,
+        outputs,
+        plan,
+        programs_per_row=plan.heads * plan.parts,
+        warps=8,
+        stages=2,
+        in_place=in_place,
+        interpret=interpret,
+    )

@@ -1,0 +1,54 @@
+"""What a linear attention kernel knows when it is compiled."""
+
+import dataclasses
+from typing import Literal
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Shapes, tiles and options.
+
+    Attributes:
+        chunk: the tokens in one step of a walk.
+        strip: the value columns, or key channels, that are taken at once.
+        operand: the type in which tiles are multiplied.
+        precision: how `tl.dot` multiplies float32 operands, `ieee` or `tf32`.
+        delta: whether the rule is the delta rule.
+        saves: whether the forward walk stores what the backward pass needs.
+        split: what a head's programs share out.
+    """
+
+    length: int
+    heads: int
+    key_dim: int
+    value_dim: int
+    chunk: int
+    strip: int
+    operand: str
+    precision: str
+    delta: bool
+    saves: bool = False
+    split: Literal["strips", "chunks"] = "strips"
+
+    @property
+    def strips(self) -> int:
+        return -(-self.value_dim // self.strip)
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.length // self.chunk)
+
+    @property
+    def parts(self) -> int:
+        """The programs for each head."""
+        return self.strips if self.split == "strips" else self.chunks
+
+    @property
+    def levels(self) -> int:
+        """How often a chunk can be halved."""
+        return self.chunk.bit_length() - 1
+
+    @property
+    def halves(self) -> int:
+        """The delta rule stores a square as its rounded value, and what rounding took."""
+        return 2 if self.delta and self.operand != "fp32" else 1

@@ -1,0 +1,163 @@
+"""Chunked linear attention in plain XLA, for any device, shape, type and rule.
+
+One scan runs `chunk.forward`, and a reversed one `chunk.backward` on the memory that each chunk
+began with. Gates on each channel go to `channels.py`.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.core.derivatives import with_backward
+from pallas_kernels.core.gradients import sealed
+from pallas_kernels.core.layout import materialised, pad_time
+from pallas_kernels.core.precision import einsum_for
+from pallas_kernels.linear import channels, reference
+from pallas_kernels.linear import chunk as algebra
+from pallas_kernels.linear.scalars import Scalars
+
+CHUNK = 64
+TILES = [{"chunk": size} for size in (32, 64, 128)]
+
+
+def unsupported(q: jax.Array, v: jax.Array, channel_gates: bool) -> str | None:
+    """Takes every shape, type and rule."""
+    return None
+
+
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    memory: jax.Array,
+    gate: jax.Array,
+    strength: jax.Array | None,
+    *,
+    interpret: bool = False,
+    chunk: int = CHUNK,
+) -> tuple[jax.Array, jax.Array]:
+    """See `reference.attend`."""
+    length = q.shape[1]
+    count = -(-length // chunk)
+    chunk = -(-length // count)
+    if gate.ndim == 4:
+        chunk = 1 << (chunk - 1).bit_length()  # It is halved down to single tokens.
+        count = -(-length // chunk)
+    pad = functools.partial(pad_time, after=count * chunk - length)
+    q, k, v, gate, strength = jax.tree.map(pad, (q, k, v, gate, strength))
+    if gate.ndim == 4:
+        out, memory = _with_channel_gates(chunk, q, k, v, memory, gate, strength)
+    else:
+        forward, backward = (functools.partial(f, chunk) for f in (_forward, _backward))
+        scan = with_backward(sealed(forward), backward, arguments=lambda saved: saved[0])
+        out, memory = scan(q, k, v, memory, gate, strength)
+    return out[:, :length], memory
+
+
+def decode(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    memory: jax.Array,
+    gate: jax.Array,
+    strength: jax.Array | None,
+    *,
+    interpret: bool = False,
+) -> tuple[jax.Array, jax.Array]:
+    """One token: the plain recurrence."""
+    token = jax.tree.map(lambda x: x[:, 0], (q, k, v, gate, strength))
+    memory, out = reference.advance(memory, *token)
+    return out[:, None], memory
+
+
+def _forward(chunk: int, *inputs: Any) -> tuple:
+    q, k, v, memory, gate, strength = inputs
+    step: Any = functools.partial(algebra.forward, _ops(v.dtype))
+
+    def turn(carry: tuple, item: tuple) -> tuple:
+        (memory, out), (start, scalars) = carry, item
+        pieces = (_read(x, start, chunk) for x in (q, k, v))
+        memory, (piece, saved) = step(memory, *pieces, scalars)
+        return (memory, _write(out, piece, start)), saved
+
+    items = jnp.arange(0, q.shape[1], chunk), _rows(Scalars.of(gate, strength, chunk), chunk)
+    saved: Any
+    (final, out), saved = lax.scan(turn, (lax.collapse(memory, 0, 2), jnp.zeros_like(v)), items)
+    return (out, final.reshape(memory.shape)), (inputs, items, saved)
+
+
+def _backward(chunk: int, saved: tuple, cotangents: tuple) -> tuple:
+    (q, k, v, memory, _, _), items, kept = saved
+    d_out, d_memory = cotangents
+    step: Any = functools.partial(algebra.backward, _ops(v.dtype))
+
+    def turn(carry: tuple, item: tuple) -> tuple:
+        (d_memory, gradients), ((start, scalars), kept) = carry, item
+        *qkv, d_piece = (_read(x, start, chunk) for x in (q, k, v, d_out))
+        d_memory, (*pieces, slopes) = step(d_memory, *qkv, scalars, kept, d_piece)
+        gradients = [_write(*pair, start) for pair in zip(gradients, pieces, strict=True)]
+        return (d_memory, gradients), slopes
+
+    first = lax.collapse(d_memory, 0, 2), [jnp.zeros_like(x) for x in (q, k, v)]
+    slopes: Any
+    (d_memory, gradients), slopes = lax.scan(turn, first, (items, kept), reverse=True)
+    slopes = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(*memory.shape[:2], -1), slopes)
+    return *gradients, d_memory.reshape(memory.shape), *slopes.gradients(q.shape[1], chunk)
+
+
+def _with_channel_gates(chunk: int, *inputs: Any) -> tuple[jax.Array, jax.Array]:
+    q, k, v, memory, gate, strength = inputs
+    batch, length, heads, _ = v.shape
+
+    def split(x: jax.Array) -> jax.Array:
+        x = x.reshape(batch, length // chunk, chunk, heads, -1).transpose(1, 0, 3, 2, 4)
+        return lax.collapse(x, 1, 3)
+
+    step: Any = functools.partial(channels.forward, _ops(v.dtype))
+    turn = jax.checkpoint(lambda memory, item: step(memory, *item), prevent_cse=False)
+    items = jax.tree.map(split, (q, k, v, gate, strength))
+    final, out = lax.scan(turn, lax.collapse(memory, 0, 2), items)
+    out = out.reshape(-1, batch, heads, chunk, v.shape[-1]).transpose(1, 0, 3, 2, 4)
+    return out.reshape(v.shape).astype(v.dtype), final.reshape(memory.shape)
+
+
+def _ops(dtype: jnp.dtype) -> algebra.Ops:
+    dot, precise_dot = (functools.partial(_dot, kind) for kind in (dtype, jnp.float32))
+    return algebra.Ops(dot, precise_dot, _invert, lambda x: x.mT)
+
+
+def _dot(dtype: Any, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    stacked = "n" + subscripts.replace(",", ",n").replace("->", "->n")
+    return einsum_for(dtype)(stacked, a.astype(jnp.float32), b.astype(jnp.float32))
+
+
+def _invert(lower: jax.Array) -> jax.Array:
+    """Substitution takes the fewest operations, but only a CPU is quick at it."""
+
+    def substitute(lower: jax.Array) -> jax.Array:
+        identity = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
+        return jax.scipy.linalg.solve_triangular(lower, identity, lower=True, unit_diagonal=True)
+
+    double = functools.partial(algebra.invert_by_doubling, functools.partial(_dot, jnp.float32))
+    return lax.platform_dependent(lower, cpu=substitute, default=double)
+
+
+def _rows(scalars: Scalars, chunk: int) -> Scalars:
+    """From [batch, heads, time] to [chunks, batch × heads, 1, chunk]."""
+    return jax.tree.map(
+        lambda x: x.reshape(-1, x.shape[-1] // chunk, 1, chunk).swapaxes(0, 1), scalars
+    )
+
+
+def _read(x: jax.Array, start: jax.Array, chunk: int) -> jax.Array:
+    """A chunk as [batch × heads, chunk, dim]. No whole array is ever transposed."""
+    piece = lax.dynamic_slice_in_dim(x, start, chunk, axis=1).swapaxes(1, 2)
+    return materialised(lax.collapse(piece, 0, 2))
+
+
+def _write(into: jax.Array, x: jax.Array, start: jax.Array) -> jax.Array:
+    x = materialised(x.astype(into.dtype)).reshape(len(into), -1, *x.shape[1:]).swapaxes(1, 2)
+    return lax.dynamic_update_slice_in_dim(into, x, start, axis=1)

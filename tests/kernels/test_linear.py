@@ -1,0 +1,227 @@
+"""Every rule of `linear_attention`, on every back end that takes it, against float64."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import choose_linear, init_linear_state, linear_attention
+from pallas_kernels.core.comparison import random_like
+from pallas_kernels.errors import UserError
+from pallas_kernels.linear.api import LINEAR, LinearState
+from pallas_kernels.linear.chunk import invert_by_doubling
+from tests.kernels.backends import TOLERANCE, assert_close, case, options, random_segments
+
+PORTABLE = [case("reference", "float32"), case("xla", "float32"), case("xla", "bfloat16")]
+FUSED = [
+    case("tpu", "float32"),
+    case("tpu", "bfloat16"),
+    case("triton", "float32"),
+    case("triton", "float16"),
+]
+LENGTH = 203
+
+
+def recurrence(inputs, ids):
+    """The definition, which knows nothing of chunks or of moving padding. It follows id 1."""
+
+    def token(carried, item):
+        (memory, last), (x, current) = carried, item
+        new = jnp.where((current == last)[:, None, None, None], memory, 0)
+        if "log_decay" in x:
+            new = jnp.exp(x["log_decay"]).reshape(*new.shape[:2], -1, 1) * new
+        u = x["v"]
+        if "strength" in x:
+            u = x["strength"][..., None] * (u - jnp.einsum("bhkv,bhk->bhv", new, x["k"]))
+        new = new + jnp.einsum("bhk,bhv->bhkv", x["k"], u)
+        real = (current != 0)[:, None, None]
+        y = jnp.einsum("bhkv,bhk->bhv", new, x["q"]) * real
+        return (jnp.where(real[..., None], new, memory), jnp.where(current, current, last)), y
+
+    tokens = {name: x.swapaxes(0, 1) for name, x in inputs.items() if name != "memory"}
+    first = inputs["memory"], jnp.ones(len(ids), ids.dtype)
+    (memory, _), y = jax.lax.scan(token, first, (tokens, ids.T))
+    return {"out": y.swapaxes(0, 1), "memory": memory}
+
+
+def in_pieces(inputs, ids, cuts=(), **keywords):
+    state, outs = LinearState(inputs["memory"], jnp.ones(len(ids), jnp.int32)), []
+    for start, stop in zip([0, *cuts], [*cuts, None], strict=True):
+        piece = {name: x[:, start:stop] for name, x in inputs.items() if name != "memory"}
+        out, state = linear_attention(
+            **piece, state=state, segment_ids=ids[:, start:stop], **keywords
+        )
+        outs.append(out)
+    return {"out": jnp.concatenate(outs, axis=1), "memory": state.memory}
+
+
+@functools.cache
+def both_passes(function, **keywords):
+    def run(inputs, ids, cotangents):
+        results, pullback = jax.vjp(lambda x: function(x, ids, **keywords), inputs)
+        (gradients,) = pullback(cotangents)
+        return results | {f"d_{name}": x for name, x in gradients.items()}
+
+    return jax.jit(run)
+
+
+def errors(inputs, ids, **keywords):
+    """Of each result and each gradient apart, as a share of its largest value."""
+    cotangents = random_like({"out": inputs["v"], "memory": inputs["memory"]}, seed=1)
+    got = both_passes(in_pieces, **keywords)(inputs, ids, cotangents)
+    assert got["out"].dtype == inputs["v"].dtype and got["memory"].dtype == jnp.float32
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        inputs, cotangents = jax.tree.map(lambda x: np.asarray(x, float), (inputs, cotangents))
+        want = jax.tree.map(np.asarray, both_passes(recurrence)(inputs, ids, cotangents))
+    assert want["out"].dtype == np.float64
+    return {
+        # Below float32's least number, zero is the right answer.
+        name: np.abs(np.asarray(got[name], float) - x).max() / max(np.abs(x).max(), 1e-30)
+        for name, x in want.items()
+    }
+
+
+def assert_right(inputs, ids, **keywords):
+    tolerance = TOLERANCE[inputs["v"].dtype.name]
+    assert not {n: e for n, e in errors(inputs, ids, **keywords).items() if not e < tolerance}
+
+
+def sample(dtype, gate, delta, *, batch=1, length=LENGTH, heads=1, dims=(64, 24), kind="plain"):
+    rng = np.random.default_rng(0)
+    tokens = batch, length, heads
+    q, k, v = (rng.standard_normal((*tokens, n)) for n in (dims[0], *dims))
+    shape = tokens if gate == "head" else q.shape
+    log_decay, strength = -0.1 * rng.random(shape), rng.random(tokens)
+    if kind.startswith("alike"):
+        k, log_decay = k[:, :1] + 0.01 * k, log_decay / 1000
+        strength = {"alike": 1 - 0.05 * strength, "alike, any strength": strength}[kind]
+    elif kind == "every decay":
+        log_decay = -(10 ** rng.uniform(-6, 4, shape)) * (rng.random(shape) < 0.9)
+    elif kind == "weak after strong":
+        log_decay[:, np.arange(length) % 64 < 24] = -87.3
+    elif kind != "plain":
+        log_decay = float(kind) * (1 - log_decay)
+    k /= np.linalg.norm(k, axis=-1, keepdims=True)
+    inputs = {name: jnp.asarray(x, dtype) for name, x in {"q": q, "k": k, "v": v}.items()}
+    rest = {"memory": rng.standard_normal((batch, heads, *dims))}
+    rest |= {"log_decay": log_decay} if gate else {}
+    rest |= {"strength": strength} if delta else {}
+    return inputs | jax.tree.map(jnp.float32, rest)
+
+
+def rules(gates):
+    return pytest.mark.parametrize("gate, delta", [(g, d) for g in gates for d in (False, True)])
+
+
+@rules([None, "head", "channel"])
+@pytest.mark.parametrize("name, dtype", PORTABLE)
+def test_documents_padding_and_cuts(name, dtype, gate, delta):
+    inputs = sample(dtype, gate, delta, batch=3, heads=2, dims=(12, 7))
+    assert_right(inputs, random_segments(0, 3, LENGTH), cuts=(45, 46), implementation=name)
+
+
+@pytest.mark.parametrize(
+    "gate, delta, dims",
+    [
+        (None, False, (64, 65)),
+        (None, True, (128, 16)),
+        ("head", False, (128, 64)),
+        ("head", True, (64, 130)),
+    ],
+)
+@pytest.mark.parametrize("name, dtype", FUSED)
+def test_documents_padding_and_cuts_when_fused(name, dtype, gate, delta, dims):
+    inputs = sample(dtype, gate, delta, batch=2, length=151, heads=2, dims=dims)
+    assert_right(inputs, random_segments(0, 2, 151), cuts=(139, 140), **options(LINEAR, name))
+
+
+HARD = ["alike", "alike, any strength", "every decay", "weak after strong", "0", "-10", "-10000"]
+
+
+@pytest.mark.parametrize("kind", HARD)
+@rules(["head"])
+@pytest.mark.parametrize("name, dtype", PORTABLE + FUSED)
+def test_near_identical_keys_and_extreme_decays(name, dtype, gate, delta, kind):
+    inputs = sample(dtype, gate, delta, kind=kind)
+    assert_right(inputs, np.ones((1, LENGTH), np.int32), **options(LINEAR, name))
+
+
+@pytest.mark.parametrize("kind", HARD)
+@rules(["channel"])
+@pytest.mark.parametrize("name, dtype", PORTABLE)
+def test_the_same_with_a_gate_on_each_channel(name, dtype, gate, delta, kind):
+    inputs = sample(dtype, gate, delta, kind=kind)
+    assert_right(inputs, np.ones((1, LENGTH), np.int32), implementation=name)
+
+
+@pytest.mark.parametrize("size", [1, 2, 37, 64])
+def test_doubling_inverts_what_a_power_series_could_not(size):
+    """It is what `xla` runs off the CPU. The powers of this matrix pass 1e17."""
+    lower = np.tril(np.ones((1, size, size), np.float32), -1)
+    got = invert_by_doubling(lambda _, a, b: a @ b, lower)
+    np.testing.assert_array_equal(got[0], np.eye(size) - np.eye(size, k=-1))
+
+
+@pytest.mark.parametrize("gate", ["head", "channel"])
+def test_nothing_at_padding_counts_and_minus_infinity_forgets(gate):
+    inputs = sample("float32", gate, True, length=9, dims=(4, 3))
+    ids = np.array([[1, 0, 1, 1, 0, 1, 1, 1, 0]], np.int32)
+    spoilt = {
+        n: x if n == "memory" else x.at[:, ids[0] == 0].set(np.nan) for n, x in inputs.items()
+    }
+    spoilt["log_decay"] = spoilt["log_decay"].at[:, 5].set(-np.inf)
+    cotangents = random_like({"out": inputs["v"], "memory": inputs["memory"]})
+    want = both_passes(in_pieces)(inputs, ids * (1 + (np.arange(9) >= 5)), cotangents)
+    assert_close(both_passes(in_pieces)(spoilt, ids, cotangents), want, 1e-5)
+
+
+def test_no_state_in_gives_none_out():
+    inputs = sample("float32", "head", True, length=5)
+    del inputs["memory"]
+    out, state = linear_attention(**inputs)
+    assert state is None
+    assert_close(out, linear_attention(**inputs, state=init_linear_state(1, 1, 64, 24))[0], 1e-6)
+
+
+@pytest.mark.parametrize("name, dtype", [case("tpu", "float32"), case("triton", "float32")])
+def test_vmap_and_checkpoint(name, dtype):
+    inputs = sample(dtype, "head", True, batch=2, length=9)
+    ids = np.ones((1, 9), np.int32)
+
+    def gradients(**keywords):
+        one = jax.checkpoint(lambda x: in_pieces(x, ids, **keywords)["out"].sum())
+        return jax.jit(jax.vmap(jax.grad(one)))(jax.tree.map(lambda x: x[:, None], inputs))
+
+    assert_close(gradients(**options(LINEAR, name)), gradients(implementation="reference"), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"log_decay": np.zeros((1, 5))}, r"log_decay must be \(1, 5, 1\) for a gate on each head"),
+        ({"log_decay": np.full((1, 5, 1), 0.9)}, "must be at most 0"),
+        ({"strength": 1.0}, r"strength must be \[batch, time, heads\]"),
+        ({"state": init_linear_state(1, 1, 24, 64)}, r"\(1, 1, 64, 24\); got \(1, 1, 24, 64\)"),
+        ({"state": np.zeros((1, 1, 64, 24))}, "must come from init_linear_state"),
+        ({"k": np.zeros((1, 5, 2, 64), np.float32)}, "q and k must be"),
+        ({"v": np.zeros((1, 5, 1, 24), np.float16)}, "share one type"),
+        ({"segment_ids": np.ones((1, 4), int)}, "segment_ids must be"),
+        ({"implementation": "hopper"}, "implementation must be one of"),
+    ],
+)
+def test_bad_arguments_are_named(change, message):
+    inputs = sample("float32", None, False, length=5)
+    del inputs["memory"]
+    with pytest.raises(UserError, match=message):
+        linear_attention(**inputs | change)
+
+
+@pytest.mark.parametrize("name, dtype", [case("tpu", "float32"), case("triton", "float32")])
+def test_a_named_back_end_refuses_what_it_cannot_run(name, dtype):
+    q, narrow = (jax.ShapeDtypeStruct((1, 5, 1, n), dtype) for n in (64, 48))
+    with pytest.raises(UserError, match=f"{name} back end .* not for each channel"):
+        choose_linear(q, q, log_decay=q, **options(LINEAR, name))
+    with pytest.raises(UserError, match=f"{name} back end .* width 64 or 128"):
+        choose_linear(narrow, q, **options(LINEAR, name))
