@@ -27,6 +27,7 @@ STATE_KEYS = {
     mixers.TaylorConfig: "feature_dim",
     mixers.LinearConfig: "feature_dim",
     mixers.ScalarDecayConfig: "key_dim",
+    mixers.GLAConfig: "key_dim",
     mixers.MambaConfig: "state_dim",
     mixers.H3Config: "state_dim",
     mixers.HyenaConfig: "filter_length",

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.core.decay import FORGET, Running
+from pallas_kernels.core.decay import Running
 from pallas_kernels.linear.scalars import Scalars, Slopes
 
 Dot = Callable[[str, jax.Array, jax.Array], jax.Array]
@@ -53,7 +53,9 @@ class _Decays:
         column = Running(*map(ops.turn, running))
         last = Running(*(x[:, -1:] for x in column))
         self.i, self.j = _places(running.fine.shape[-1])
-        self.within = jnp.exp(jnp.where(self.i >= self.j, column.since(running), FORGET))
+        # As a number: a select around the exponential is slow on a CPU.
+        visible = (self.i >= self.j).astype(jnp.float32)
+        self.within = visible * jnp.exp(visible * column.since(running))
         self.read, self.write = jnp.exp(column.total()), jnp.exp(last.since(column))
         self.keep = jnp.exp(jnp.broadcast_to(last.total(), (len(last.fine), 1, value_dim)))
 

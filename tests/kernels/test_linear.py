@@ -156,6 +156,17 @@ def test_the_same_with_a_gate_on_each_channel(name, dtype, gate, delta, kind):
     assert_right(inputs, np.ones((1, LENGTH), np.int32), implementation=name)
 
 
+@pytest.mark.triton
+@pytest.mark.parametrize("kind", ["alike", "every decay"])
+def test_tritons_form_for_bfloat16_with_float16_in_its_place(kind, monkeypatch):
+    """Its interpreter cannot multiply bfloat16, for which alone it splits operands in two."""
+    keywords, backend = options(LINEAR, "triton"), LINEAR.load("triton")
+    monkeypatch.setattr(backend, "attend", functools.partial(backend.attend, operand="fp16"))
+    inputs, ids = sample("float16", "head", True, kind=kind), np.ones((1, LENGTH), np.int32)
+    # Without the low halves, near-identical keys are over 2e-3 wrong.
+    assert max(errors(inputs, ids, cuts=(70,), **keywords).values()) < 2e-3
+
+
 @pytest.mark.parametrize("size", [1, 2, 37, 64])
 def test_doubling_inverts_what_a_power_series_could_not(size):
     """It is what `xla` runs off the CPU. The powers of this matrix pass 1e17."""
@@ -195,6 +206,21 @@ def test_vmap_and_checkpoint(name, dtype):
         return jax.jit(jax.vmap(jax.grad(one)))(jax.tree.map(lambda x: x[:, None], inputs))
 
     assert_close(gradients(**options(LINEAR, name)), gradients(implementation="reference"), 1e-4)
+
+
+@pytest.mark.parametrize("gate", ["head", "channel"])
+def test_forward_mode_and_second_derivatives_on_xla(gate):
+    inputs, ids = sample("float32", gate, True, length=70, dims=(3, 2)), random_segments(0, 1, 70)
+    tangents = random_like(inputs)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def derivatives(implementation):
+        def loss(x):
+            return jnp.sin(in_pieces(x, ids, implementation=implementation)["out"]).sum()
+
+        return jax.jvp(jax.value_and_grad(loss), (inputs,), (tangents,))[1]
+
+    assert_close(derivatives("xla"), derivatives("reference"), 1e-4)
 
 
 @pytest.mark.parametrize(

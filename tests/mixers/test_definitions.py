@@ -36,20 +36,37 @@ def linear(w, x, config):
     return y.reshape(len(x), -1) @ w["out.kernel"]
 
 
+def filtered(w, x, config):
+    for index, name in enumerate(("query", "key", "value")):
+        u, taps = x @ w[f"{name}.kernel"], w[f"convs.{index}.kernel"][::-1]
+        mixed = sum(tap * jnp.pad(u, ((lag, 0), (0, 0)))[: len(x)] for lag, tap in enumerate(taps))
+        yield heads_of(jax.nn.silu(mixed), config)
+
+
+def gated_output(w, x, y):
+    y = y / jnp.sqrt((y**2).mean(-1, keepdims=True) + 1e-5) * w["norm.gain"]
+    return (y.reshape(len(x), -1) * jax.nn.silu(x @ w["gate.kernel"])) @ w["out.kernel"]
+
+
+def gla(w, x, config):
+    q, k, v = filtered(w, x, config)
+    logits = x @ w["forget_down.kernel"] @ w["forget_up.kernel"] + w["forget_up.bias"]
+
+    def token(s, inputs):
+        q, k, v, decay = inputs
+        s = decay[..., None] * s + outer(k, v)
+        return s, jnp.einsum("hk,hkv->hv", q, s) / np.sqrt(k.shape[-1])
+
+    decay = heads_of(jax.nn.sigmoid(logits) ** (1 / 16), config)
+    return gated_output(w, x, jax.lax.scan(token, 0 * outer(k[0], v[0]), (q, k, v, decay))[1])
+
+
 def gated_block(rule):
     def mixer(w, x, config):
-        def path(index, name):
-            u, taps = x @ w[f"{name}.kernel"], w[f"convs.{index}.kernel"][::-1]
-            mixed = sum(
-                tap * jnp.pad(u, ((lag, 0), (0, 0)))[: len(x)] for lag, tap in enumerate(taps)
-            )
-            return heads_of(jax.nn.silu(mixed), config)
-
-        q, k, v = map(path, range(3), ("query", "key", "value"))
+        q, k, v = filtered(w, x, config)
         step = jax.nn.softplus(x @ w["step.kernel"] + w["step_bias"])
         y = rule(w, x, q, k, v, step, jnp.exp(-step * jnp.exp(w["log_rate"])))
-        y = y / jnp.sqrt((y**2).mean(-1, keepdims=True) + 1e-5) * w["norm.gain"]
-        return (y.reshape(len(x), -1) * jax.nn.silu(x @ w["gate.kernel"])) @ w["out.kernel"]
+        return gated_output(w, x, y)
 
     return mixer
 
@@ -127,6 +144,7 @@ DEFINITIONS = {
     "cosformer": linear,
     "scalar_decay": scalar_decay,
     "gated_deltanet": gated_deltanet,
+    "gla": gla,
     "log_linear": log_linear,
     "sparse": sparse,
 }

@@ -34,6 +34,16 @@ MODEL = dataclasses.replace(
         "window": mixers.WindowConfig(heads=8, window=12),
     },
 )
+RECURRENT = dataclasses.replace(
+    MODEL,
+    layers=("delta", "decay", "gla", "linear"),
+    mixers={
+        "delta": mixers.GatedDeltaNetConfig(heads=2, key_dim=8),
+        "decay": mixers.ScalarDecayConfig(heads=2, key_dim=4, taps=10),
+        "gla": mixers.GLAConfig(heads=2),
+        "linear": mixers.LinearConfig(heads=2),
+    },
+)
 LENGTH = 64
 
 
@@ -90,9 +100,10 @@ def test_weights_are_drawn_into_their_shards_and_are_the_same():
     jax.tree.map(np.testing.assert_array_equal, state.weights, whole)
 
 
-def test_a_million_tokens_take_an_eighth_of_the_memory_and_stay_put():
+@pytest.mark.parametrize("model", [MODEL, RECURRENT], ids=["based", "gated"])
+def test_a_million_tokens_take_an_eighth_of_the_memory_and_stay_put(model):
     def compiled(axes):
-        return lower_step(make_trainer(axes, length=1 << 20, batch_size=1)).compile()
+        return lower_step(make_trainer(axes, model, length=1 << 20, batch_size=1)).compile()
 
     one, eight = compiled({}), compiled({"sequence": 8})
     share = eight.memory_analysis().temp_size_in_bytes / one.memory_analysis().temp_size_in_bytes
