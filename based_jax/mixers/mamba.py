@@ -2,20 +2,24 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 from based_jax.common import checks
+from based_jax.mixers.parts.settings import KernelChoice, kernel_options
 from based_jax.mixers.recurrent import RecurrentMixer
+from based_jax.nn.axes import on_each_device, partition
 from based_jax.nn.layers import INIT_STD, parameter, step_bias
 from based_jax.nn.parts import Parts
-from based_jax.nn.recurrence import scan_tokens
+from pallas_kernels.core.segments import Arranged
+from pallas_kernels.selective.api import SelectiveState, selective_scan
 
 
 @dataclasses.dataclass(frozen=True)
-class MambaConfig:
+class MambaConfig(KernelChoice):
     """Mamba. Its layers have no MLP: set `model.mlp` to `none`.
 
     Attributes:
@@ -43,12 +47,10 @@ class Memory(NamedTuple):
 
 
 class Mamba(RecurrentMixer[Memory], kind="mamba", config=MambaConfig):
-    """s_t = exp(Δ_t A) ⊙ s_{t-1} + Δ_t u_t B_t and y_t = (s_t·C_t + D u_t) ⊙ SiLU(gate).
-
-    The scan is plain XLA, not a fused kernel. It holds the states of one chunk at a time.
-    """
+    """s_t = exp(Δ_t A) ⊙ s_{t-1} + Δ_t u_t B_t and y_t = (s_t·C_t + D u_t) ⊙ SiLU(gate)."""
 
     def make_layers(self, config: MambaConfig, parts: Parts) -> None:
+        self.config = config
         channels, size = config.expansion * parts.width, config.state_dim
         self.rank = config.step_rank or -(-parts.width // 16)
         scale = None if config.plain_init else 1.0
@@ -74,16 +76,11 @@ class Mamba(RecurrentMixer[Memory], kind="mamba", config=MambaConfig):
         self, x: jax.Array, memory: Memory, documents: jax.Array | None
     ) -> tuple[jax.Array, Memory]:
         u, history = self.conv.over(self.value(x), memory.history, documents)
-        u, a = jax.nn.silu(u), -jnp.exp(self.log_rate[...])
+        u = jax.nn.silu(u)
+        a = -jnp.exp(self.log_rate[...])
         low_rank, b, c = jnp.split(self.select(u), [self.rank, self.rank + len(a)], axis=-1)
         step = jax.nn.softplus(self.step(low_rank) + self.step_bias[...])
-
-        def token(states: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
-            step, u, b, c = inputs
-            states = jnp.exp(step[:, None] * a) * states + (step * u)[:, None] * b[..., None]
-            return states, (states * c[..., None]).sum(axis=1)
-
-        y, states = scan_tokens(token, memory.states, (step, u, b, c), documents)
+        y, states = _scan(self.config, u, step, a, b, c, memory.states, documents)
         y = (y + self.skip[...] * u) * jax.nn.silu(self.gate(x))
         return self.out(y), Memory(history, states)
 
@@ -92,3 +89,19 @@ class Mamba(RecurrentMixer[Memory], kind="mamba", config=MambaConfig):
 
     def paper_state_entries(self, length: int) -> int:
         return self.log_rate.size
+
+
+def _scan(config: MambaConfig, u: jax.Array, *rest: Any) -> tuple[jax.Array, jax.Array]:
+    """Scans each device's own rows and channels: fused kernels cannot be partitioned."""
+
+    def run(*inputs: Any) -> tuple[jax.Array, jax.Array]:
+        *arrays, states, documents = inputs
+        ids = None if documents is None else Arranged(documents + 1, documents)
+        state: Any = SelectiveState(states, jnp.ones(len(states), jnp.int32))
+        y, state = selective_scan(*arrays, state=state, segment_ids=ids, **kernel_options(config))
+        return y, state.states
+
+    both = partition(u.shape, ("batch", None, "hidden"))
+    rows, channels = PartitionSpec(both[0]), PartitionSpec(None, both[2])
+    specs = both, both, channels, rows, rows, both, rows
+    return on_each_device(run, specs, (both, both))(u, *rest)

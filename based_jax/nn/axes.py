@@ -136,7 +136,7 @@ def mesh_of(x: jax.Array) -> contextlib.AbstractContextManager:
 
 def per_shard(
     kernel: Callable[..., tuple[jax.Array, Any]],
-    arrays: Sequence[jax.Array],
+    arrays: Sequence[Any],
     state: Any,
     segment_ids: jax.Array | None,
     /,
@@ -150,7 +150,7 @@ def per_shard(
     `per_head` arguments [..., heads]. With no state, time is split too if there is a
     `state_before(axis, *arrays, segment_ids=, **per_head)` to start each device's stretch.
     """
-    sizes = (*arrays[0].shape[:2], min(x.shape[2] for x in arrays))
+    sizes = (*arrays[0].shape[:2], min(x.shape[2] for x in jax.tree.leaves(arrays)))
     split_time = state is None and state_before is not None
     spec = partition(sizes, ("batch", "time" if split_time else None, "heads"))
     rows, time, heads = spec

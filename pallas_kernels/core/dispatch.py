@@ -27,6 +27,10 @@ class Choice(NamedTuple):
     reason: str
 
 
+class Avoidable(str):
+    """An obstacle that a setting would remove, so `auto` warns if it then falls back to XLA."""
+
+
 class Chip(NamedTuple):
     """The kind of device being compiled for, and whether this process has one."""
 
@@ -75,11 +79,14 @@ class Operation:
     Attributes:
         package: where the modules are.
         fused: each fused back end, best first, with the chip families that it runs on.
+        verdicts: the self-checks that have run, each with its failure.
+        warned: the cases and reasons for which `auto` has told of an `Avoidable` obstacle.
     """
 
     package: str
     fused: Mapping[str, tuple[str, ...]]
     verdicts: dict[Hashable, str | None] = dataclasses.field(default_factory=dict)
+    warned: set[Hashable] = dataclasses.field(default_factory=set)
 
     def load(self, name: str) -> ModuleType:
         return importlib.import_module(f"{self.package}.{name}")
@@ -129,15 +136,20 @@ class Operation:
             return Choice(implementation, "it was asked for")
 
         chip = target_chip()
-        reasons = []
+        obstacles = {}
         for name in (name for name, families in self.fused.items() if chip.family in families):
             obstacle = self.obstacle(name, *args)
             if obstacle is None and chip.present:
                 obstacle = self._verdict(name, case)
             if obstacle is None:
                 return Choice(name, f"it is the fused kernel for {chip.kind}")
-            reasons.append(f"not {name}: {obstacle}")
-        return Choice("xla", "; ".join(reasons) or f"there is no fused kernel for {chip.kind}")
+            obstacles[name] = obstacle
+        reason = "; ".join(f"not {name}: {obstacle}" for name, obstacle in obstacles.items())
+        avoidable = any(isinstance(obstacle, Avoidable) for obstacle in obstacles.values())
+        if avoidable and (case, reason) not in self.warned:
+            self.warned.add((case, reason))
+            warnings.warn(f"{self.package} is using XLA on {chip.kind}; {reason}", stacklevel=2)
+        return Choice("xla", reason or f"there is no fused kernel for {chip.kind}")
 
     def _verdict(self, name: str, case: tuple) -> str | None:
         if (name, case) not in self.verdicts:
