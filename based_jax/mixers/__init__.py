@@ -3,6 +3,7 @@
 from based_jax.mixers.attention import Attention, AttentionConfig, WindowAttention, WindowConfig
 from based_jax.mixers.gated_conv import GatedConv, GatedConvConfig
 from based_jax.mixers.gated_deltanet import GatedDeltaNet, GatedDeltaNetConfig
+from based_jax.mixers.gated_taylor import GatedTaylor, GatedTaylorConfig
 from based_jax.mixers.gla import GLA, GLAConfig
 from based_jax.mixers.h3 import H3, H3Config
 from based_jax.mixers.hyena import Hyena, HyenaConfig
@@ -23,6 +24,8 @@ __all__ = [
     "GatedConvConfig",
     "GatedDeltaNet",
     "GatedDeltaNetConfig",
+    "GatedTaylor",
+    "GatedTaylorConfig",
     "H3",
     "H3Config",
     "Hyena",

@@ -78,7 +78,7 @@ class TaylorAttention(Mixer[TaylorState], kind="taylor", config=TaylorConfig):
         q, k, v = (split_heads(p(x), config.heads) for p in (self.query, self.key, self.value))
         y, state = per_shard(
             self._attend,
-            (q, k, v),
+            (q, k, v, self._forgetting(x)),
             state,
             segment_ids,
             state_before=self._state_before,
@@ -88,22 +88,27 @@ class TaylorAttention(Mixer[TaylorState], kind="taylor", config=TaylorConfig):
             y *= self.gate(x)[..., None]
         return self.out(merge_heads(y)), state
 
-    def _attend(self, *qkv: jax.Array, **arguments: Any) -> tuple[jax.Array, Any]:
+    def _forgetting(self, x: jax.Array) -> jax.Array | None:
+        """The log of a forget gate, [batch, time, heads], for a subclass that has one."""
+        return None
+
+    def _attend(self, *tokens: Any, **arguments: Any) -> tuple[jax.Array, Any]:
         config = self.config
         return taylor_attention(
-            *qkv,
+            *tokens[:3],
+            log_decay=tokens[3],
             implementation=config.implementation,
             interpret=config.interpret,
             precise=config.precise,
             **arguments,
         )
 
-    def _state_before(self, axis: str, *qkv: jax.Array, **arguments: Any) -> TaylorState:
-        batch, length, heads, feature_dim = qkv[0].shape
+    def _state_before(self, axis: str, *tokens: Any, **arguments: Any) -> TaylorState:
+        batch, length, heads, feature_dim = tokens[0].shape
         empty = init_taylor_state(batch, heads, feature_dim, self.value_dim)
-        _, own = self._attend(*qkv, state=empty, **arguments)
+        _, own = self._attend(*tokens, state=empty, **arguments)
         ids, decay = arguments["segment_ids"], arguments["numerator_log_decay"]
-        return preceding_taylor_state(own, ids, length, decay, axis)
+        return preceding_taylor_state(own, ids, length, decay, axis, gate=tokens[3])
 
     def mixing_flops(self, length: int) -> float:
         # The recurrence: one write to the state and one read.

@@ -25,6 +25,7 @@ FLAGS = {"state_bytes": "--state_key", "parameters": "--parameters_key"}
 # What sets each mixer's state. Of a model's mixers, the one that comes first here is turned.
 STATE_KEYS = {
     mixers.TaylorConfig: "feature_dim",
+    mixers.GatedTaylorConfig: "feature_dim",
     mixers.LinearConfig: "feature_dim",
     mixers.ScalarDecayConfig: "key_dim",
     mixers.GLAConfig: "key_dim",

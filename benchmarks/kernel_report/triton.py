@@ -79,23 +79,27 @@ def taylor_programs(
     decay: bool,
     dtype: str = "bfloat16",
     precise: bool = False,
+    gate: bool = False,
+    dim: int = 16,
 ) -> list[Program]:
     """Taylor attention with its gradients and, given a state, one step of decoding."""
     attend = functools.partial(_taylor, precise=precise)
-    empty = jax.eval_shape(lambda: init_taylor_state(BATCH, HEADS, 16, value_dim))
+    empty = jax.eval_shape(lambda: init_taylor_state(BATCH, HEADS, dim, value_dim))
     log_decay = jax.ShapeDtypeStruct((HEADS,), jnp.float32) if decay else None
 
     def arguments(length: int) -> tuple:
-        q, v = (jax.ShapeDtypeStruct((BATCH, length, HEADS, n), dtype) for n in (16, value_dim))
+        q, v = (jax.ShapeDtypeStruct((BATCH, length, HEADS, n), dtype) for n in (dim, value_dim))
         ids = jax.ShapeDtypeStruct((BATCH, length), jnp.int32) if documents else None
-        return q, q, v, empty.moments if state else None, ids, log_decay
+        forget = jax.ShapeDtypeStruct((BATCH, length, HEADS), jnp.float32) if gate else None
+        return q, q, v, empty.moments if state else None, forget, ids, log_decay
 
-    programs: list[Program] = [(functools.partial(_both_passes, attend, 4), arguments(LENGTH))]
+    programs: list[Program] = [(functools.partial(_both_passes, attend, 5), arguments(LENGTH))]
     return [*programs, (attend, arguments(1))] if state else programs
 
 
 def _taylor(*inputs: Any, precise: bool) -> Any:
-    return api.run(TAYLOR.load("triton"), *inputs, precise=precise)
+    *arrays, gate, documents, log_decay = inputs
+    return api.run(TAYLOR.load("triton"), *arrays, documents, log_decay, gate, precise=precise)
 
 
 def window_programs(

@@ -10,6 +10,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from pallas_kernels.core import segments
+from pallas_kernels.core.decay import gate_documents
 from pallas_kernels.core.dispatch import Choice, Operation
 from pallas_kernels.core.gradients import with_gradient_of
 from pallas_kernels.core.precision import check_dtypes
@@ -47,12 +48,14 @@ def taylor_attention(
     implementation: str = "auto",
     interpret: bool = False,
     precise: bool = False,
+    log_decay: jax.Array | None = None,
 ) -> tuple[jax.Array, TaylorState | None]:
     """Causal attention with exp(s) replaced by 1 + s + s²/2, in linear time.
 
         out_i = Σ_{j≤i} γ^(i-j) κ_ij v_j / Σ_{j≤i} κ_ij,  κ = 1 + s + s²/2,  s = q_i·k_j/√dim
 
-    Differentiable in `q`, `k`, `v` and `state`; on a fused back end, once and in reverse mode.
+    Differentiable in `q`, `k`, `v`, `state` and `log_decay`; on a fused back end, once and in
+    reverse mode.
 
     Args:
         q, k: [batch, time, heads, dim].
@@ -64,29 +67,37 @@ def taylor_attention(
         interpret: runs a named fused kernel on the CPU.
         precise: keeps the features, the state and their products near float32 when the inputs
             have 16 bits. Slower, and needed where large keys share a mean.
+        log_decay: [batch, time, heads], ln a, at most 0. A forget gate, in place of γ: it
+            multiplies κ_ij by a_(j+1) ⋯ a_i in both sums. `hopper` does not take it.
 
     Returns:
         The output, shaped like `v` and zero at padding, and the new state.
     """
     _check(q, k, v, state, segment_ids)
+    gated = log_decay is not None
+    if log_decay is not None:
+        _check_gate(log_decay, q.shape[:3], segment_ids, numerator_log_decay)
     options = {"interpret": interpret, "precise": precise}
-    choice = choose_taylor(q, v, implementation=implementation, **options)
+    choice = choose_taylor(q, v, implementation=implementation, gated=gated, **options)
     attend = functools.partial(run, TAYLOR.run_with(choice), **options)
     moments, segment = state or (None, None)
-    log_decay = _checked_decay(numerator_log_decay, heads=q.shape[2])
+    constant = _checked_decay(numerator_log_decay, heads=q.shape[2])
+    gates = [] if log_decay is None else [jnp.asarray(log_decay)]
     if segment_ids is None:
-        out, moments = attend(q, k, v, moments, None, log_decay)
+        gates = [gate_documents(gate, None) for gate in gates]
+        out, moments = attend(q, k, v, moments, None, constant, *gates)
     else:
         rows = segments.arrange(segment_ids, segment)
         q, k, v = map(rows.compact, (q, k, v))
-        out, moments = attend(q, k, v, moments, rows.documents, log_decay)
+        gates = [gate_documents(rows.compact(gate), rows.documents) for gate in gates]
+        out, moments = attend(q, k, v, moments, rows.documents, constant, *gates)
         out, segment = rows.restore(out), rows.last_segment
     return out, state and state._replace(moments=moments, segment=segment)  # type: ignore[arg-type]
 
 
 def run(backend: ModuleType, *inputs: Any, interpret: bool = False, precise: bool = False) -> tuple:
     """`reference.attend` on a back end. One token after a state goes to its `decode`."""
-    q, k, v, moments, documents, log_decay = inputs
+    q, k, v, moments, documents, *decays = inputs
     fits = hasattr(backend, "decode") and v.shape[-1] <= getattr(
         backend, "MAX_DECODE_WIDTH", np.inf
     )
@@ -96,7 +107,7 @@ def run(backend: ModuleType, *inputs: Any, interpret: bool = False, precise: boo
     step: Any = functools.partial(decode, interpret=interpret)
     documents = jnp.zeros((len(q), 1), jnp.int32) if documents is None else documents
     step = step if backend is xla else with_gradient_of(xla.decode, step)
-    return step(q, k, v, moments, documents, log_decay)
+    return step(q, k, v, moments, documents, *decays)
 
 
 def choose_taylor(
@@ -106,10 +117,14 @@ def choose_taylor(
     implementation: str = "auto",
     interpret: bool = False,
     precise: bool = False,
+    gated: bool = False,
 ) -> Choice:
-    """The back end that `taylor_attention` would use, and why. Needs only shapes and types."""
-    case = (q.shape[-1], v.shape[-1], q.dtype.name, precise)
-    return TAYLOR.choose(implementation, interpret, (q, v), case)
+    """The back end that `taylor_attention` would use, and why. Needs only shapes and types.
+
+    `gated` says whether the call has a `log_decay`.
+    """
+    case = (q.shape[-1], v.shape[-1], q.dtype.name, precise, gated)
+    return TAYLOR.choose(implementation, interpret, (q, v, gated, precise), case)
 
 
 def _check(
@@ -136,6 +151,25 @@ def _check(
         )
     if segment_ids is not None:
         segments.check_segment_ids(segment_ids, (batch, length))
+
+
+def _check_gate(
+    log_decay: jax.Array, shape: tuple[int, ...], segment_ids: Any, constant: jax.Array | None
+) -> None:
+    if constant is not None:
+        raise UserError("give log_decay or numerator_log_decay, not both")
+    if np.shape(log_decay) != shape:
+        raise UserError(
+            f"log_decay must be [batch, time, heads], {shape}, not {np.shape(log_decay)}"
+        )
+    ids = segment_ids.ids if isinstance(segment_ids, segments.Arranged) else segment_ids
+    if isinstance(log_decay, jax.core.Tracer) or isinstance(ids, jax.core.Tracer):
+        return
+    # Even inside a trace, and without fetching an array that spans several hosts.
+    with jax.ensure_compile_time_eval():
+        padding = False if ids is None else (ids == 0)[..., None]
+        if not ((jnp.asarray(log_decay) <= 0) | padding).all():
+            raise UserError("log_decay is a logarithm of a decay, so it must be at most 0")
 
 
 def _checked_decay(log_decay: jax.Array | None, heads: int) -> jax.Array | None:

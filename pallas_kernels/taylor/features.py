@@ -10,11 +10,14 @@ For d = 16 the 153 monomials fill ten blocks of 16:
     block 9      x[i]·x[i + 8] for i < 8, then the constant 1, then seven zeros
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from pallas_kernels.core.dispatch import Avoidable
 
 ALIGNMENT = 8
 
@@ -24,11 +27,16 @@ class Moments(NamedTuple):
 
     Attributes:
         numerator: [batch, heads, features, value_dim]. Σ decay · monomials(k) ⊗ v.
-        denominator: [batch, heads, features]. Σ monomials(k), never decayed.
+        denominator: [batch, heads, features]. Σ monomials(k), decayed only by a forget gate.
     """
 
     numerator: jax.Array
     denominator: jax.Array
+
+
+def taylor(scores: jax.Array) -> jax.Array:
+    """The exponential, to second order."""
+    return 1 + scores * (1 + 0.5 * scores)
 
 
 def monomial_count(dim: int) -> int:
@@ -39,6 +47,13 @@ def monomial_count(dim: int) -> int:
 def feature_count(dim: int) -> int:
     """`monomial_count`, padded for alignment: 160 for 16."""
     return -(-monomial_count(dim) // ALIGNMENT) * ALIGNMENT
+
+
+def wrong_width(dim: int, widths: Sequence[int]) -> Avoidable:
+    """The refusal of a back end that makes the features only for queries and keys of `widths`."""
+    *others, last = map(str, widths)
+    listed = f"{', '.join(others)} or {last}" if others else last
+    return Avoidable(f"needs queries and keys of width {listed} (the feature width), not {dim}")
 
 
 def zero_moments(batch: int, heads: int, dim: int, value_dim: int) -> Moments:

@@ -1,4 +1,4 @@
-"""What documents and decay do to the state in one step of a fused decode kernel."""
+"""What documents and decays do to the state in one step of a fused decode kernel."""
 
 from typing import NamedTuple
 
@@ -21,9 +21,16 @@ class Gates(NamedTuple):
     denominator: jax.Array
 
 
-def make_gates(documents: jax.Array, log_decay: jax.Array | None, shape: tuple[int, ...]) -> Gates:
+def make_gates(
+    documents: jax.Array,
+    log_decay: jax.Array | None,
+    shape: tuple[int, ...],
+    gate: jax.Array | None = None,
+) -> Gates:
     """The gates for `documents` [batch or 1, 1], broadcast to `shape`."""
     real, keep = documents != PADDING, documents <= 0
+    if gate is not None:
+        keep = jnp.exp(gate[:, 0])
     decay = 1 if log_decay is None else jnp.exp(log_decay * real)
     return Gates(
         *(jnp.broadcast_to(x, shape).astype(jnp.float32) for x in (real, keep * decay, keep))

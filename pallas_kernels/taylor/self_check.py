@@ -15,9 +15,11 @@ BATCH, HEADS, EARLIER_TOKENS = 3, 2, 40
 LOG_DECAY = np.array([-0.1, -0.001], np.float32)
 
 
-def find_failure(name: str, dim: int, value_dim: int, dtype: str, precise: bool) -> str | None:
+def find_failure(
+    name: str, dim: int, value_dim: int, dtype: str, precise: bool, gated: bool = False
+) -> str | None:
     """What the back end gets wrong, if anything."""
-    errors = measure_errors(name, "xla", dim, value_dim, dtype, precise)
+    errors = measure_errors(name, "xla", dim, value_dim, dtype, precise, gated)
     return comparison.describe_failure(errors, dtype)
 
 
@@ -28,12 +30,18 @@ def measure_errors(
     value_dim: int,
     dtype: str,
     precise: bool,
+    gated: bool = False,
     *,
     interpret: bool = False,
     length: int = comparison.LENGTH,
 ) -> comparison.Errors:
-    """One back end's errors against another: in a plain call, after a state, and in decoding."""
+    """One back end's errors against another: in a plain call, after a state, and in decoding.
+
+    If `gated`, each has a forget gate, in place of the constant decay.
+    """
     tokens = _tokens(EARLIER_TOKENS + length, dim, value_dim, dtype, correlated=precise)
+    if gated:
+        tokens["log_decay"] = _gate(EARLIER_TOKENS + length)
 
     def cut(start: int, count: int) -> dict[str, Any]:
         return {key: x[:, start : start + count] for key, x in tokens.items()}
@@ -67,12 +75,22 @@ def _tokens(length: int, dim: int, value_dim: int, dtype: str, correlated: bool)
     return {"q": q.astype(dtype), "k": k.astype(dtype), "v": v.astype(dtype)}
 
 
+def _gate(length: int) -> np.ndarray:
+    """The first head forgets within a chunk, and now and then everything. The second is slow."""
+    rng = np.random.default_rng(1)
+    gate = rng.exponential(size=(BATCH, length, HEADS)) * LOG_DECAY
+    gate[:, 29::97, 0] = -1e4
+    return gate.astype(np.float32)
+
+
 def _attend(inputs: dict[str, Any], segment_ids: Any, **options: Any) -> dict[str, Any]:
     q, k, v = inputs["q"], inputs["k"], inputs["v"]
+    options["log_decay"] = inputs.get("log_decay")
     if segment_ids is None:
         return {"out": taylor_attention(q, k, v, **options)[0]}
     moments = Moments(inputs["numerator"].swapaxes(1, 2), inputs["denominator"][:, 0])
-    constants: Any = {"numerator_log_decay": LOG_DECAY, "segment_ids": segment_ids}
+    constant = None if "log_decay" in inputs else LOG_DECAY
+    constants: Any = {"numerator_log_decay": constant, "segment_ids": segment_ids}
     state: Any = TaylorState(moments, jnp.ones(BATCH, jnp.int32))
     out, state = taylor_attention(q, k, v, state=state, **constants, **options)
     return {"out": out} | {f"the new {key}": x for key, x in _by_feature(state.moments).items()}

@@ -3,7 +3,8 @@
 Inside a chunk the weights come straight from q·k. Earlier chunks are read from the memory, a
 [value_dim + 1, features] matrix whose last row is the denominator: values carry an extra 1.
 The backward pass is two more scans, one that rebuilds the memory for dq and a reversed one for
-dk and dv, so neither features nor per-chunk memories are ever stored.
+dk and dv, so neither features nor per-chunk memories are ever stored. A forget gate's gradient
+is the exception: for it, the first of those scans hands each chunk's memory to the second.
 
 Chunks are [batch, heads, dim, time]. With time last, a feature is the product of two whole
 rows, which vectorises.
@@ -17,12 +18,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels.core.decay import Running
 from pallas_kernels.core.derivatives import with_backward
 from pallas_kernels.core.gradients import sealed
 from pallas_kernels.core.layout import materialised, pad_time
 from pallas_kernels.core.precision import attend_in_float32, einsum_for
 from pallas_kernels.core.segments import PADDING
-from pallas_kernels.taylor.features import Moments, coefficients, factors, feature_count, monomials
+from pallas_kernels.taylor.features import (
+    Moments,
+    coefficients,
+    factors,
+    feature_count,
+    monomials,
+    taylor,
+)
+from pallas_kernels.taylor.forgetting import Decays, average_with_own, gate_gradient, own_cotangent
 
 CHUNK = 64
 # With no state to return, one chunk this long costs less than two and their features.
@@ -31,7 +41,9 @@ LONG_LOOP = 16
 TILES = [{"chunk": size} for size in (32, 64, 128, 256)]
 
 
-def unsupported(q: jax.Array, v: jax.Array) -> str | None:
+def unsupported(
+    q: jax.Array, v: jax.Array, gated: bool = False, precise: bool = False
+) -> str | None:
     """Takes every shape and type."""
     return None
 
@@ -43,6 +55,7 @@ def attend(
     moments: Moments | None,
     documents: jax.Array | None,
     log_decay: jax.Array | None,
+    gate: jax.Array | None = None,
     *,
     precise: bool = False,
     interpret: bool = False,
@@ -50,7 +63,7 @@ def attend(
 ) -> tuple[jax.Array, Moments | None]:
     """See `reference.attend`."""
     if precise:
-        return attend_in_float32(attend, q, k, v, moments, documents, log_decay, chunk=chunk)
+        return attend_in_float32(attend, q, k, v, moments, documents, log_decay, gate, chunk=chunk)
     batch, length, heads, dim = q.shape
     unmarked = documents is None
     if documents is None:
@@ -71,7 +84,9 @@ def attend(
     # Padding of our own, at the very end, can reach only a state that is returned.
     plain = unmarked and (moments is None or count * chunk == length)
     held = None if plain else (entering, leaving)
-    chunks = _Chunk(chunk * jnp.arange(count), documents, held)
+    if gate is not None:
+        gate = pad(gate).reshape(batch, count, chunk, heads, 1).transpose(1, 0, 3, 4, 2)
+    chunks = _Chunk(chunk * jnp.arange(count), documents, held, gate)
     out, memory = _scan((pad(q), pad(k), pad(v)), memory, chunks, log_decay)
     out = out[:, :length]
     return out, None if moments is None else Moments(memory[:, :, :-1].mT, memory[:, :, -1])
@@ -84,6 +99,7 @@ class _Chunk(NamedTuple):
     documents: jax.Array
     # The memory's document before this chunk and after it; None if there is only ever one.
     held: tuple[jax.Array, jax.Array] | None
+    gate: jax.Array | None  # [batch, heads, 1, chunk].
 
     def read(self, x: jax.Array) -> jax.Array:
         """From [batch, time, heads, dim] to [batch, heads, dim, chunk]."""
@@ -131,8 +147,16 @@ class _Terms:
         # Stored as numbers: XLA would turn a fused mask into a select, which is slow on a CPU.
         visible = (distance >= 0) & (documents == documents.mT)
         self.visible = materialised(visible.astype(jnp.float32))
+        if chunk.gate is not None:
+            self._forget(Decays.of(chunk.gate), distance)
         self.scores = self.einsum("bhdj,bhdi->bhji", self.k * self.scale, self.q)
-        self.weights = self.visible * (1 + self.scores * (1 + 0.5 * self.scores))
+        self.weights = self.visible * taylor(self.scores)
+
+    def _forget(self, decays: Decays, distance: jax.Array) -> None:
+        self.read, self.write = self.read * decays.read, self.write * decays.write
+        self.keep *= decays.keep
+        between = decays.running.since(Running(*(x.mT for x in decays.running)))
+        self.visible = materialised(self.visible * jnp.exp(jnp.where(distance > 0, between, 0)))
 
     def query_features(self) -> jax.Array:
         return monomials(self.q, axis=2) * self.coefficients[:, None]
@@ -182,36 +206,64 @@ def _scan_backward(saved: tuple, cotangents: tuple) -> tuple:
         pieces, chunk, reciprocal = inputs
         d_sums = jnp.concatenate([chunk.read(d_out), chunk.read(d_denominator)], 2) * reciprocal
         if memory is None:
-            return None, (d_sums, None)
+            return None, (d_sums, None, None if chunk.gate is None else (reciprocal, 0.0, None))
         t = _Terms(pieces, chunk, log_decay)
         d_features = t.einsum("bhvf,bhvi->bhfi", memory, d_sums * t.read)
-        return t.remember(memory), (d_sums, _features_pullback(t.q, d_features, t.coefficients))
+        for_gate = None
+        if chunk.gate is not None:
+            for_gate = reciprocal, _sum_rows(d_features * t.query_features()), memory
+        memory = t.remember(memory)
+        return memory, (d_sums, _features_pullback(t.q, d_features, t.coefficients), for_gate)
 
     def reverse_step(d_memory: jax.Array | None, inputs: tuple) -> tuple:
-        pieces, chunk, d_sums, dq_from_memory = inputs
+        pieces, chunk, d_sums, dq_from_memory, for_gate = inputs
         t = _Terms(pieces, chunk, log_decay)
         if t.decay is None:
             d_weights = t.einsum("bhvj,bhvi->bhji", t.values, d_sums)
         else:
             d_weights = t.einsum("bhvj,bhvi->bhji", t.v, d_sums[:, :, :-1])
             d_weights = d_weights * t.decay + d_sums[:, :, -1:]
+        if for_gate is not None:
+            reciprocal, from_memory, memory = for_gate
+            d_weights, reading = _flows_within(t, d_weights, from_memory, reciprocal)
+            writing = carried = jnp.zeros_like(reading)
         d_scores = t.visible * d_weights * (1 + t.scores) * t.scale
         dq = t.einsum("bhdj,bhji->bhdi", t.k, d_scores)
         dk = t.einsum("bhdi,bhji->bhdj", t.q, d_scores)
         dv = t.einsum("bhvi,bhji->bhvj", d_sums, t.weights * (1 if t.decay is None else t.decay))
         if d_memory is not None:
             d_features = t.einsum("bhvf,bhvj->bhfj", d_memory, t.values * t.write)
+            if for_gate is not None:
+                writing = _sum_rows(d_features * monomials(t.k, axis=2))
+                carried = t.keep * (memory * d_memory).sum(axis=(2, 3), keepdims=True)
             dq += dq_from_memory
             dk += _features_pullback(t.k, d_features, np.ones_like(t.coefficients))
             dv += t.write * t.einsum("bhvf,bhfj->bhvj", d_memory, monomials(t.k, axis=2))
             read = t.einsum("bhvi,bhfi->bhvf", d_sums * t.read, t.query_features())
             d_memory = t.keep * d_memory + read
-        return d_memory, tuple(x.astype(out.dtype) for x in (dq, dk, dv[:, :, :-1]))
+        d_gate = None if for_gate is None else gate_gradient(reading, writing, carried)
+        return d_memory, (*(x.astype(out.dtype) for x in (dq, dk, dv[:, :, :-1])), d_gate)
 
     prepared: tuple = _loop(forward_step, memory, (pieces, chunks, reciprocal))[1]
     gradients: tuple
     d_memory, gradients = _loop(reverse_step, d_memory, (pieces, chunks, *prepared), reverse=True)
-    return tuple(map(_joined, gradients)), d_memory, None, None
+    d_chunks = chunks._make((None, None, None, gradients[3]))
+    return tuple(map(_joined, gradients[:3])), d_memory, d_chunks, None
+
+
+def _flows_within(
+    t: _Terms, d_weights: jax.Array, from_memory: jax.Array, reciprocal: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """`d_weights` with `own_cotangent` on its diagonal, and the `reading` of `gate_gradient`."""
+    size = d_weights.shape[-1]
+    flows = t.weights * d_weights * np.tri(size, k=-1, dtype=np.float32).T
+    inflow = _sum_rows(flows) + from_memory
+    own = own_cotangent(d_weights, inflow, taylor(_sum_rows(t.q * t.k) * t.scale), reciprocal)
+    return jnp.where(np.eye(size, dtype=bool), own, d_weights), inflow - _sum_rows(flows.mT)
+
+
+def _sum_rows(x: jax.Array) -> jax.Array:
+    return x.sum(axis=2, keepdims=True)
 
 
 def _scan_arguments(saved: tuple) -> tuple:
@@ -250,16 +302,24 @@ def decode(
     moments: Moments,
     documents: jax.Array,
     log_decay: jax.Array | None,
+    gate: jax.Array | None = None,
     interpret: bool = False,
 ) -> tuple[jax.Array, Moments]:
     """One token: the plain recurrence, which leaves the state in its own layout."""
     dtype = v.dtype
     q, k, v = (x[:, 0].astype(jnp.float32) for x in (q, k, v))
     real, keep = (documents != PADDING)[..., None], (documents <= 0)[..., None]
+    if gate is not None:
+        keep = jnp.exp(gate[:, 0, :, None])
     decay = 1 if log_decay is None else jnp.exp(log_decay[:, None] * real)
     queries, keys = monomials(q) * coefficients(q.shape[-1]), monomials(k) * real
     numerator = (keep * decay)[..., None] * moments.numerator + keys[..., None] * v[:, :, None]
     denominator = keep * moments.denominator + keys
-    total = jnp.where(real, (queries * denominator).sum(axis=-1, keepdims=True), 1)
-    out = (queries[..., None] * numerator).sum(axis=2) / total
+    if gate is None:
+        total = jnp.where(real, (queries * denominator).sum(axis=-1, keepdims=True), 1)
+        out = (queries[..., None] * numerator).sum(axis=2) / total
+    else:
+        queries *= keep
+        earlier = (queries[..., None] * moments.numerator).sum(axis=2)
+        out = average_with_own(q, k, v, earlier, (queries * moments.denominator).sum(axis=-1))
     return out[:, None].astype(dtype), Moments(numerator, denominator)

@@ -87,7 +87,7 @@ def test_backward_stores_neither_features_nor_chunk_states():
 @pytest.mark.parametrize(
     "dim, value_dim, dtype, reason",
     [
-        (8, 64, "float32", "width 16"),
+        (12, 64, "float32", "width 8, 16, 24 or 32"),
         (16, 24, "float32", "multiple of 16"),
         (16, 128, "float32", "at most 112"),
         (16, 64, "float16", "bfloat16 or float32"),

@@ -66,8 +66,8 @@ def test_the_interpreter_refuses_bfloat16():
 
 
 def test_refusals_say_why():
-    narrow, fitting, wide = (jax.ShapeDtypeStruct((1, 1, 1, n), "float32") for n in (8, 16, 512))
-    assert "width 16" in taylor.unsupported(narrow, fitting)
+    narrow, fitting, wide = (jax.ShapeDtypeStruct((1, 1, 1, n), "float32") for n in (12, 16, 512))
+    assert "width 8, 16, 24 or 32" in taylor.unsupported(narrow, fitting)
     assert "at most 256" in taylor.unsupported(fitting, wide)
     assert "in a row" in taylor.unsupported(*[fitting.update(shape=(1, 2**27, 1, 16))] * 2)
     assert "at most 128" in window.unsupported(wide, wide, wide, True)

@@ -28,6 +28,7 @@ CONFIGS = {
     ),
     "scalar_decay": mixers.ScalarDecayConfig(heads=2, key_dim=4, taps=2),
     "gated_deltanet": mixers.GatedDeltaNetConfig(heads=2, taps=2),
+    "gated_taylor": mixers.GatedTaylorConfig(heads=2, feature_dim=3),
     "gla": mixers.GLAConfig(heads=2, gate_rank=3, taps=2),
     "log_linear": mixers.LogLinearConfig(heads=2, key_dim=4, taps=2, levels=7),
     "sparse": mixers.SparseConfig(heads=2, kv_heads=1, block=4, selected=2),

@@ -36,6 +36,15 @@ def linear(w, x, config):
     return y.reshape(len(x), -1) @ w["out.kernel"]
 
 
+def gated_taylor(w, x, config):
+    q, k, v = (heads_of(x @ w[f"{n}.kernel"], config) for n in ("query", "key", "value"))
+    kept = jnp.cumprod(jax.nn.sigmoid(x @ w["forget.kernel"] + w["forget_bias"]), axis=0).T
+    s = jnp.einsum("ihd,jhd->hij", q, k) / np.sqrt(config.feature_dim)
+    weights = jnp.tril((1 + s + s**2 / 2) * kept[:, :, None] / kept[:, None])
+    y = jnp.einsum("hij,jhv->ihv", weights / weights.sum(-1, keepdims=True), v)
+    return y.reshape(len(x), -1) @ w["out.kernel"]
+
+
 def filtered(w, x, config):
     for index, name in enumerate(("query", "key", "value")):
         u, taps = x @ w[f"{name}.kernel"], w[f"convs.{index}.kernel"][::-1]
@@ -144,6 +153,7 @@ DEFINITIONS = {
     "cosformer": linear,
     "scalar_decay": scalar_decay,
     "gated_deltanet": gated_deltanet,
+    "gated_taylor": gated_taylor,
     "gla": gla,
     "log_linear": log_linear,
     "sparse": sparse,

@@ -34,6 +34,7 @@ CONFIGS = [
     mixers.LinearConfig(heads=2),
     mixers.ScalarDecayConfig(heads=2, taps=2),
     mixers.GatedDeltaNetConfig(heads=2, taps=2),
+    mixers.GatedTaylorConfig(heads=2, feature_dim=2),
     mixers.GLAConfig(heads=2, gate_rank=2),
     mixers.LogLinearConfig(heads=2, taps=2, levels=4),
     mixers.MambaConfig(state_dim=2),

@@ -98,7 +98,9 @@ def test_a_split_sequence_takes_a_memory_in_and_gives_one_out(gate, delta):
 
 
 @pytest.mark.sharded
-@pytest.mark.parametrize("name", ["gated_deltanet", "scalar_decay", "gla", "cosformer"])
+@pytest.mark.parametrize(
+    "name", ["gated_deltanet", "scalar_decay", "gla", "cosformer", "gated_taylor"]
+)
 def test_a_mixer_gives_one_devices_numbers_on_a_split_sequence(name):
     ids = random_segments(0, 2, 32)
     ids[1] = np.repeat([1, 2, 0, 2, 1, 1, 2, 1], 4)  # Whole stretches: empty, joined, parted.

@@ -47,13 +47,16 @@ def attend(
     *,
     interpret: bool = False,
     chunk: int | None = None,
-    strip: int = 32,
+    strip: int | None = None,
     operand: str | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Computes `reference.attend`. `operand` is a Triton type to multiply in, such as `fp16`."""
     # A memory can outgrow float16, so that is multiplied as TF32.
     operand = operand or ("bf16" if v.dtype == jnp.bfloat16 else "fp32")
-    plan = _plan(q, v, strength, chunk or (32 if operand == "fp32" else 64), strip, operand)
+    # The largest tiles that do not spill.
+    chunk = chunk or (64 if operand != "fp32" or interpret else 32 if v.dtype.itemsize == 2 else 16)
+    strip = strip or (32 if q.shape[-1] == 128 and operand != "fp32" or interpret else 16)
+    plan = _plan(q, v, strength, chunk, strip, operand)
     return _attend(plan, interpret, q, k, v, memory, gate, strength)
 
 

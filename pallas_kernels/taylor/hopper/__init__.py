@@ -29,7 +29,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.taylor.features import Moments
+from pallas_kernels.taylor.features import Moments, wrong_width
 from pallas_kernels.taylor.hopper.backward import Residuals, backward
 from pallas_kernels.taylor.hopper.decode import MAX_DECODE_WIDTH as MAX_DECODE_WIDTH
 from pallas_kernels.taylor.hopper.decode import decode as decode
@@ -39,13 +39,17 @@ from pallas_kernels.taylor.hopper.tiles import DIM
 MAX_GRID_SIDE = 65_535
 
 
-def unsupported(q: jax.Array, v: jax.Array) -> str | None:
+def unsupported(
+    q: jax.Array, v: jax.Array, gated: bool = False, precise: bool = False
+) -> str | None:
     """Why these kernels cannot take such arrays, or None if they can."""
+    if gated:
+        return "takes no log_decay"
     # wgmma rounds float32 to TF32, and the sums outgrow float16.
     if q.dtype != jnp.bfloat16 or v.dtype != jnp.bfloat16:
         return "needs bfloat16"
     if q.shape[-1] != DIM:
-        return f"needs queries and keys of width {DIM}"
+        return wrong_width(q.shape[-1], [DIM])
     if v.shape[-1] % 16:
         return "needs a value width that is a multiple of 16"
     if max(q.shape[0], q.shape[2]) > MAX_GRID_SIDE:
@@ -64,7 +68,7 @@ def attend(
     precise: bool = False,
     interpret: bool = False,
 ) -> tuple[jax.Array, Moments | None]:
-    """Computes `reference.attend`."""
+    """Computes `reference.attend`, without a gate."""
     return _attend(precise, interpret, q, k, v, moments, documents, log_decay)
 
 

@@ -24,24 +24,27 @@ import jax.numpy as jnp
 from pallas_kernels.core.precision import attend_in_float32
 from pallas_kernels.core.segments import PADDING
 from pallas_kernels.core.tpu_tiles import CHUNK, PACKED_ROWS
-from pallas_kernels.taylor.features import Moments
+from pallas_kernels.taylor.features import Moments, feature_count, wrong_width
 from pallas_kernels.taylor.tpu.backward import backward
 from pallas_kernels.taylor.tpu.decode import decode as decode
 from pallas_kernels.taylor.tpu.forward import forward
 from pallas_kernels.taylor.tpu.legs import Context, make_context
 from pallas_kernels.taylor.tpu.scan import block_length
-from pallas_kernels.taylor.tpu.tiles import DIM
+from pallas_kernels.taylor.tpu.tiles import Features
 
+CHUNKS_PER_BLOCK = {8: 8, 16: 8, 24: 4, 32: 2}
+"""For each feature width. A block's features then take about the same VMEM."""
 MAX_VALUE_DIM = CHUNK - PACKED_ROWS
 """The values and the denominator share one tile of the state."""
-CHUNKS_PER_BLOCK = 8
 TILES = [{"chunks_per_block": count} for count in (2, 4, 8, 16)]
 
 
-def unsupported(q: jax.Array, v: jax.Array) -> str | None:
+def unsupported(
+    q: jax.Array, v: jax.Array, gated: bool = False, precise: bool = False
+) -> str | None:
     """Why the kernels cannot take these shapes and types, or None if they can."""
-    if q.shape[-1] != DIM:
-        return f"needs queries and keys of width {DIM}"
+    if q.shape[-1] not in CHUNKS_PER_BLOCK:
+        return wrong_width(q.shape[-1], list(CHUNKS_PER_BLOCK))
     if v.shape[-1] not in range(PACKED_ROWS, MAX_VALUE_DIM + 1, PACKED_ROWS):
         return f"needs a value width that is a multiple of {PACKED_ROWS}, at most {MAX_VALUE_DIM}"
     if v.dtype not in (jnp.bfloat16, jnp.float32):
@@ -56,52 +59,67 @@ def attend(
     moments: Moments | None,
     documents: jax.Array | None,
     log_decay: jax.Array | None,
+    gate: jax.Array | None = None,
     *,
     precise: bool = False,
     interpret: bool = False,
-    chunks_per_block: int = CHUNKS_PER_BLOCK,
+    chunks_per_block: int | None = None,
 ) -> tuple[jax.Array, Moments | None]:
     """Computes `reference.attend`."""
     batch, length, _, value_dim = v.shape
     if precise:
         options = {"interpret": interpret, "chunks_per_block": chunks_per_block}
-        return attend_in_float32(attend, q, k, v, moments, documents, log_decay, **options)
+        return attend_in_float32(attend, q, k, v, moments, documents, log_decay, gate, **options)
 
-    block = block_length(length, chunks_per_block)
+    features = Features(q.shape[-1])
+    block = block_length(length, chunks_per_block or CHUNKS_PER_BLOCK[features.dim])
     padding = -length % block
     # Tokens added at the end change no output, but they must be kept out of the state.
     if padding and documents is None and moments is not None:
         documents = jnp.zeros((batch, length), jnp.int32)
     if documents is not None:
         documents = jnp.pad(documents, ((0, 0), (0, padding)), constant_values=PADDING)
-    q, k, v = (
-        jnp.pad(x.transpose(0, 2, 3, 1), ((0, 0), (0, 0), (0, 0), (0, padding))) for x in (q, k, v)
-    )
-    state = None if moments is None else _join(moments)
 
-    out, state = _attend(q, k, v, state, make_context(documents, log_decay), block, interpret)
+    def time_last(x: jax.Array, rows: int) -> jax.Array:
+        widths = (0, 0), (0, 0), (0, rows - x.shape[3]), (0, padding)
+        return jnp.pad(x.transpose(0, 2, 3, 1), widths)
+
+    q, k, v = time_last(q, features.rows), time_last(k, features.rows), time_last(v, value_dim)
+    gate = None if gate is None else time_last(gate[..., None], 1)
+    state = None if moments is None else _join(moments, features)
+    context = make_context(documents, log_decay, gate)
+
+    out, state = _attend(q, k, v, state, gate, context, features, block, interpret)
 
     out = out[..., :length].transpose(0, 3, 1, 2)
-    return out, None if state is None else Moments(state[..., :value_dim], state[..., value_dim])
+    if state is None:
+        return out, None
+    state = state[:, :, : feature_count(features.dim)]
+    return out, Moments(state[..., :value_dim], state[..., value_dim])
 
 
-def _join(moments: Moments) -> jax.Array:
+def _join(moments: Moments, features: Features) -> jax.Array:
     """The kernels' state: the numerator's columns, then the denominator, then zeros."""
     zeros = jnp.zeros((*moments.denominator.shape, PACKED_ROWS - 1), jnp.float32)
-    return jnp.concatenate([moments.numerator, moments.denominator[..., None], zeros], axis=-1)
+    state = jnp.concatenate([moments.numerator, moments.denominator[..., None], zeros], axis=-1)
+    missing = features.count - state.shape[2]
+    return jnp.pad(state, ((0, 0), (0, 0), (0, missing), (0, 0))) if missing else state
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(6, 7, 8))
 def _attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
     state: jax.Array | None,
+    gate: jax.Array | None,
     context: Context,
+    features: Features,
     block: int,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
-    return _attend_and_save(q, k, v, state, context, block, interpret)[0]
+    """The kernels read the gate from `context`. It is an argument only to take its gradient."""
+    return _attend_and_save(q, k, v, state, gate, context, features, block, interpret)[0]
 
 
 def _attend_and_save(
@@ -109,16 +127,22 @@ def _attend_and_save(
     k: jax.Array,
     v: jax.Array,
     state: jax.Array | None,
+    gate: jax.Array | None,
     context: Context,
+    features: Features,
     block: int,
     interpret: bool,
 ) -> tuple[tuple[jax.Array, jax.Array | None], tuple]:
-    out, normalizer, new_state = forward(q, k, v, state, context, block=block, interpret=interpret)
+    out, normalizer, new_state = forward(
+        q, k, v, state, context, features=features, block=block, interpret=interpret
+    )
     return (out, new_state), (q, k, v, state, context, out, normalizer)
 
 
-def _attend_backward(block: int, interpret: bool, saved: tuple, cotangents: tuple) -> tuple:
-    return *backward(*saved, *cotangents, block=block, interpret=interpret), None
+def _attend_backward(
+    features: Features, block: int, interpret: bool, saved: tuple, cotangents: tuple
+) -> tuple:
+    return *backward(*saved, *cotangents, features=features, block=block, interpret=interpret), None
 
 
 _attend.defvjp(_attend_and_save, _attend_backward)

@@ -4,6 +4,9 @@ The first runs forward in time. It rebuilds the state, and gives each query the 
 reaches it through the state. The second runs backward and carries the state's cotangent, which
 gives keys and values theirs; it also adds everything that happens within a chunk.
 
+A forget gate's gradient needs each chunk's state beside its cotangent. So the first scan then keeps
+the state that enters each block, and the second rebuilds the chunks' from it.
+
 Subscripts are those of the forward pass.
 """
 
@@ -12,11 +15,13 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.core.tpu_tiles import matmul
-from pallas_kernels.taylor.tpu.forward import taylor, write_keys, written_values
+from pallas_kernels.core.tpu_tiles import CHUNK, PACKED_ROWS, matmul, split_matmul
+from pallas_kernels.taylor.features import taylor
+from pallas_kernels.taylor.forgetting import gate_gradient, own_cotangent
+from pallas_kernels.taylor.tpu.forward import write_keys, written_values
 from pallas_kernels.taylor.tpu.legs import Context, Legs, carry_state
 from pallas_kernels.taylor.tpu.scan import scan_blocks
-from pallas_kernels.taylor.tpu.tiles import SCALE, append_row, monomials, monomials_vjp
+from pallas_kernels.taylor.tpu.tiles import Features, append_row, as_row, diagonal, sum_rows
 
 
 def backward(
@@ -30,32 +35,46 @@ def backward(
     d_out: jax.Array,
     d_state: jax.Array | None,
     *,
+    features: Features,
     block: int,
     interpret: bool,
-) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
-    """Returns the gradients of q, k, v and the incoming state."""
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None, jax.Array | None]:
+    """Returns the gradients of q, k, v, the incoming state and the gate."""
+    batch, heads, value_dim, length = v.shape
+    gated = context.gate is not None
+    shape = (batch, heads, length // block, features.count, value_dim + PACKED_ROWS)
+    wanted = (normalizer, jax.ShapeDtypeStruct(shape, jnp.float32)) if gated else ()
     scan = functools.partial(
-        scan_blocks, context=context, value_dim=v.shape[2], block=block, interpret=interpret
+        scan_blocks,
+        context=context,
+        features=features,
+        value_dim=value_dim,
+        block=block,
+        interpret=interpret,
     )
-    _, (dq_earlier, d_denominator) = scan(
+    _, (dq_earlier, d_denominator, *for_gate) = scan(
         _query_step,
         state,
         inputs=(q, k, v, out, normalizer, d_out),
-        outputs=(jax.ShapeDtypeStruct(q.shape, jnp.float32), normalizer),
+        outputs=(jax.ShapeDtypeStruct(q.shape, jnp.float32), normalizer, *wanted),
         name="taylor_backward_queries",
     )
-    d_state, (dq, dk, dv) = scan(
+    d_state, (dq, dk, dv, *flows) = scan(
         _key_step,
         d_state,
-        inputs=(q, k, v, normalizer, d_out, d_denominator, dq_earlier),
-        outputs=(q, k, v),
+        inputs=(q, k, v, normalizer, d_out, d_denominator, dq_earlier, *for_gate),
+        outputs=(q, k, v, *[normalizer] * (3 if gated else 0)),
         name="taylor_backward_keys",
         reverse=True,
     )
-    return dq, dk, dv, d_state
+    if not gated:
+        return dq, dk, dv, d_state, None
+    d_gate = gate_gradient(*(x.reshape(batch, heads, -1, CHUNK) for x in flows))
+    return dq, dk, dv, d_state, d_gate.reshape(normalizer.shape)
 
 
 def _query_step(
+    features: Features,
     legs: Legs,
     state: jax.Array,
     q: jax.Array,
@@ -65,18 +84,23 @@ def _query_step(
     normalizer: jax.Array,
     d_out: jax.Array,
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    q = q.astype(jnp.float32) * SCALE
+    scaled = q.astype(jnp.float32) * features.scale
     # Rounded first, as the products will round it: the two cotangents largely cancel.
     d_numerator = (d_out * normalizer).astype(v.dtype)
     d_denominator = -(d_numerator.astype(jnp.float32) * out).sum(axis=1, keepdims=True)
 
-    states, state = write_keys(legs, state, k, v)
+    states, last = write_keys(features, legs, state, k, v)
     d_earlier = _read_cotangent(legs, d_numerator, d_denominator)
-    dq = monomials_vjp(q, matmul("fc,ci->fi", states, d_earlier, v.dtype), square_weight=0.5)
-    return state, (dq, d_denominator)
+    d_features = matmul("fc,ci->fi", states, d_earlier, v.dtype)
+    dq = features.monomials_vjp(scaled, d_features, square_weight=0.5)
+    if legs.read.gate is None:
+        return last, (dq, d_denominator)
+    from_state = sum_rows(d_features * features.monomials(scaled, square_weight=0.5))
+    return last, (dq, d_denominator, from_state, state)
 
 
 def _key_step(
+    features: Features,
     legs: Legs,
     d_state: jax.Array,
     q: jax.Array,
@@ -86,26 +110,46 @@ def _key_step(
     d_out: jax.Array,
     d_denominator: jax.Array,
     dq_earlier: jax.Array,
+    from_state: jax.Array | None = None,
+    state: jax.Array | None = None,
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     dot = functools.partial(matmul, dtype=v.dtype)
-    q = q.astype(jnp.float32) * SCALE
+    scaled = q.astype(jnp.float32) * features.scale
     d_numerator = (d_out * normalizer).astype(v.dtype)
 
     d_earlier = _read_cotangent(legs, d_numerator, d_denominator)
-    added = dot("fi,ci->fc", monomials(q, square_weight=0.5), d_earlier)
+    added = dot("fi,ci->fc", features.monomials(scaled, square_weight=0.5), d_earlier)
     d_states, d_state = carry_state(legs.carry, d_state, added, reverse=True)
 
-    scores = dot("dj,di->ji", k, q)
+    scores = features.scores(k, q, scaled)
     weights = legs.within.fade(legs.within.mask(taylor(scores)))
     d_weights = legs.within.fade(dot("cj,ci->ji", v, d_numerator)) + d_denominator
+    if from_state is not None:
+        flows = jnp.where(diagonal(), 0, weights * d_weights)
+        inflow = sum_rows(flows) + from_state
+        own = own_cotangent(d_weights, inflow, taylor(sum_rows(k * scaled)), normalizer)
+        d_weights = jnp.where(diagonal(), own, d_weights)
     d_scores = legs.within.mask(d_weights * (1 + scores))
     dq = dot("dj,ji->di", k, d_scores) + dq_earlier
-    dk = dot("di,ji->dj", q, d_scores)
+    dk = dot("di,ji->dj", scaled, d_scores)
     dv = dot("ci,ji->cj", d_numerator, weights)
 
-    dk += monomials_vjp(k, dot("fc,cj->fj", d_states, written_values(legs, v)))
-    dv += legs.write.weigh(dot("fc,fj->cj", d_states[..., : v.shape[1]], monomials(k)))
-    return d_state, (dq * SCALE, dk, dv)
+    if state is None or v.dtype == jnp.float32:
+        d_features = dot("fc,cj->fj", d_states, written_values(legs, v))
+    else:  # A gate's gradient sums these over all features, and the terms largely cancel.
+        values = append_row(v, jnp.ones((1, 1, CHUNK), jnp.float32), v.dtype)
+        d_features = legs.write.mask(split_matmul("fc,cj->fj", d_states, values))
+    dk += features.monomials_vjp(k, d_features)
+    dv += legs.write.weigh(dot("fc,fj->cj", d_states[..., : v.shape[1]], features.monomials(k)))
+    if state is None:
+        return d_state, (dq * features.scale, dk, dv)
+
+    states, _ = write_keys(features, legs, state, k, v)
+    reading = inflow - as_row(flows.sum(axis=2, keepdims=True))
+    writing = sum_rows(d_features * features.monomials(k))
+    carried = legs.carry.mask(sum_rows(states * d_states)).sum(axis=2, keepdims=True)
+    carried = jnp.broadcast_to(carried, reading.shape)
+    return d_state, (dq * features.scale, dk, dv, reading, writing, carried)
 
 
 def _read_cotangent(legs: Legs, d_numerator: jax.Array, d_denominator: jax.Array) -> jax.Array:

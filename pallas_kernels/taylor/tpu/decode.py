@@ -19,20 +19,21 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.core.interpreter import TPU_INTERPRETER, without_effects
-from pallas_kernels.taylor.features import Moments, coefficients, factors
+from pallas_kernels.taylor.features import Moments, coefficients, factors, feature_count
 from pallas_kernels.taylor.gates import Gates, make_gates
-from pallas_kernels.taylor.tpu.tiles import DIM, FEATURES
 
 LANES = 128
 # Either way a block is about 1.5 MB: long copies, of which four fit in VMEM with room to spare.
 SEQUENCES_PER_BLOCK = 16
 COLUMNS_PER_BLOCK = 16
 """Values are cut only when a block has a sequence on every lane."""
+MOST_FEATURES = 160
+"""With more, a block has half the sequences or columns: a register's rows, and so the fewest."""
 
 
-def stored_order(batch: int, value_dim: int) -> str:
+def stored_order(batch: int, value_dim: int, dim: int = 16) -> str:
     """The numerator's axes as XLA stores them, with the lanes last."""
-    on_lanes = {"sfc": value_dim, "scf": FEATURES, "fcs": batch}
+    on_lanes = {"sfc": value_dim, "scf": feature_count(dim), "fcs": batch}
     return min(on_lanes, key=lambda order: -on_lanes[order] % LANES / on_lanes[order])
 
 
@@ -43,19 +44,22 @@ def decode(
     moments: Moments,
     documents: jax.Array,
     log_decay: jax.Array | None,
+    gate: jax.Array | None = None,
     *,
     interpret: bool,
 ) -> tuple[jax.Array, Moments]:
     """Computes `xla.decode`."""
     batch, _, heads, value_dim = v.shape
-    order = stored_order(batch, value_dim)
+    dim = q.shape[-1]
+    order = stored_order(batch, value_dim, dim)
+    shrink = 1 if feature_count(dim) <= MOST_FEATURES else 2
     batch_last = order[-1] == "s"
     if batch_last:
         groups, sequences = heads, batch
-        block = {"s": min(batch, LANES), "c": COLUMNS_PER_BLOCK}
+        block = {"s": min(batch, LANES), "c": COLUMNS_PER_BLOCK // shrink}
     else:
         groups, sequences = 1, batch * heads
-        block = {"s": min(sequences, SEQUENCES_PER_BLOCK), "c": value_dim}
+        block = {"s": min(sequences, SEQUENCES_PER_BLOCK // shrink), "c": value_dim}
 
     def stored(x: jax.Array) -> jax.Array:
         """From [batch, heads, ...] to [groups, the axes in their stored order]."""
@@ -76,13 +80,13 @@ def decode(
             (None, *shape), lambda g, s, c: (g, *({"s": s, "c": c}.get(axis, 0) for axis in axes))
         )
 
-    gates = Gates(*(x[..., None] for x in make_gates(documents, log_decay, (batch, heads))))
+    gates = Gates(*(x[..., None] for x in make_gates(documents, log_decay, (batch, heads), gate)))
     # With this entry after it, every feature is a product of two. A padding key is then all zero.
     q, k = (jnp.concatenate([x[:, 0].astype(jnp.float32), gates.real], axis=2) for x in (q, k))
     moments, tokens, v_stored = jax.tree.map(
         stored, (moments, (q, k, gates), v[:, 0].astype(jnp.float32))
     )
-    selectors = _selectors().mT if batch_last else _selectors()
+    selectors = _selectors(dim).mT if batch_last else _selectors(dim)
     state_specs = Moments(
         spec(order, moments.numerator), spec(_with_sequences("f", order), moments.denominator)
     )
@@ -140,7 +144,7 @@ def _with_sequences(axis: str, order: str) -> str:
     return axis + "s" if order[-1] == "s" else "s" + axis
 
 
-def _selectors() -> np.ndarray:
-    """[3, DIM + 1, FEATURES]: picks left factors with coefficients, left ones, and right ones."""
-    left, right = (np.eye(DIM + 1, DIM + 2, dtype=np.float32)[:, i] for i in factors(DIM))
-    return np.stack([left * coefficients(DIM), left, right])
+def _selectors(dim: int) -> np.ndarray:
+    """[3, dim + 1, features]: picks left factors with coefficients, left ones, and right ones."""
+    left, right = (np.eye(dim + 1, dim + 2, dtype=np.float32)[:, i] for i in factors(dim))
+    return np.stack([left * coefficients(dim), left, right])

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.core.tpu_tiles import CHUNK, matmul
+from pallas_kernels.taylor.features import taylor
 from pallas_kernels.taylor.tpu.legs import Context, Legs, carry_state
 from pallas_kernels.taylor.tpu.scan import scan_blocks
-from pallas_kernels.taylor.tpu.tiles import SCALE, append_row, monomials
+from pallas_kernels.taylor.tpu.tiles import Features, append_row
 
 
 def forward(
@@ -21,6 +22,7 @@ def forward(
     state: jax.Array | None,
     context: Context,
     *,
+    features: Features,
     block: int,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
@@ -32,6 +34,7 @@ def forward(
         inputs=(q, k, v),
         outputs=(v, jax.ShapeDtypeStruct((batch, heads, 1, length), jnp.float32)),
         context=context,
+        features=features,
         value_dim=value_dim,
         block=block,
         name="taylor_forward",
@@ -41,18 +44,18 @@ def forward(
 
 
 def _step(
-    legs: Legs, state: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array
+    features: Features, legs: Legs, state: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     dot = functools.partial(matmul, dtype=v.dtype)
     value_dim = v.shape[1]
-    q = q.astype(jnp.float32) * SCALE
-    states, state = write_keys(legs, state, k, v)
+    scaled = q.astype(jnp.float32) * features.scale
+    states, state = write_keys(features, legs, state, k, v)
 
-    weights = legs.within.mask(taylor(dot("dj,di->ji", k, q)))
+    weights = legs.within.mask(taylor(features.scores(k, q, scaled)))
     numerator = dot("cj,ji->ci", v, legs.within.fade(weights))
     denominator = weights.sum(axis=1, keepdims=True)
 
-    earlier = dot("fc,fi->ci", states, monomials(q, square_weight=0.5))
+    earlier = dot("fc,fi->ci", states, features.monomials(scaled, square_weight=0.5))
     numerator += legs.read.weigh(earlier[:, :value_dim])
     denominator += legs.read.mask(earlier[:, value_dim : value_dim + 1])
 
@@ -60,16 +63,11 @@ def _step(
     return state, (numerator * normalizer, normalizer)
 
 
-def taylor(scores: jax.Array) -> jax.Array:
-    """The exponential, to second order."""
-    return 1 + scores * (1 + 0.5 * scores)
-
-
 def write_keys(
-    legs: Legs, state: jax.Array, k: jax.Array, v: jax.Array
+    features: Features, legs: Legs, state: jax.Array, k: jax.Array, v: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the state that each chunk reads, and the state after the block."""
-    added = matmul("fj,cj->fc", monomials(k), written_values(legs, v), v.dtype)
+    added = matmul("fj,cj->fc", features.monomials(k), written_values(legs, v), v.dtype)
     return carry_state(legs.carry, state, added)
 
 

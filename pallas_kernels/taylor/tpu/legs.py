@@ -3,7 +3,8 @@
 A key reaches a query of its own chunk directly. It reaches a later one in three legs: it is
 written to the state at the end of its chunk, carried over whole chunks, and read. Every leg has a
 mask, which is all that the denominator sees, and a decay, which the numerator sees as well. No
-decay spans a negative number of steps, so none can overflow.
+decay spans a negative number of steps, so none can overflow. A forget gate weighs both sums, so it
+is a part of the mask.
 """
 
 from typing import NamedTuple
@@ -12,8 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.core.decay import Running
 from pallas_kernels.core.segments import PADDING
 from pallas_kernels.core.tpu_tiles import CHUNK, PACKED_ROWS
+from pallas_kernels.taylor.forgetting import Decays
+from pallas_kernels.taylor.tpu.tiles import as_column
 
 
 class Boundaries(NamedTuple):
@@ -32,17 +36,36 @@ class Boundaries(NamedTuple):
 
 
 class Context(NamedTuple):
-    """The kernels' constant operands; `log_decay` is [heads, 1, CHUNK], equal along the lanes."""
+    """The kernels' constant operands.
+
+    Attributes:
+        log_decay: [heads, 1, CHUNK], equal along the lanes.
+        gate: its arrays are [batch, heads, 1, time].
+    """
 
     boundaries: Boundaries | None
     log_decay: jax.Array | None
+    gate: Decays | None
 
 
-def make_context(documents: jax.Array | None, log_decay: jax.Array | None) -> Context:
-    """Prepares `documents` [batch, whole chunks] and `log_decay` [heads], outside the kernels."""
+def make_context(
+    documents: jax.Array | None, log_decay: jax.Array | None, gate: jax.Array | None
+) -> Context:
+    """Prepares `documents` [batch, time], `log_decay` [heads] and `gate` [batch, heads, 1, time].
+
+    This runs outside the kernels, on a whole number of chunks.
+    """
     if log_decay is not None:
         log_decay = jnp.broadcast_to(log_decay[:, None, None], (len(log_decay), 1, CHUNK))
-    return Context(None if documents is None else _find_boundaries(documents), log_decay)
+    boundaries = None if documents is None else _find_boundaries(documents)
+    return Context(boundaries, log_decay, None if gate is None else _find_decays(gate))
+
+
+def _find_decays(gate: jax.Array) -> Decays:
+    chunks = lax.stop_gradient(gate).reshape(*gate.shape[:2], -1, CHUNK)
+    return jax.tree.map(
+        lambda x: jnp.broadcast_to(x, chunks.shape).reshape(gate.shape), Decays.of(chunks)
+    )
 
 
 def _find_boundaries(documents: jax.Array) -> Boundaries:
@@ -65,9 +88,11 @@ class Leg(NamedTuple):
 
     visible: jax.Array | None
     decay: jax.Array | None
+    gate: jax.Array | None
 
     def mask(self, x: jax.Array) -> jax.Array:
         """Applies the leg to a term of the denominator."""
+        x = x if self.gate is None else x * self.gate
         return x if self.visible is None else jnp.where(self.visible, x, 0)
 
     def fade(self, x: jax.Array) -> jax.Array:
@@ -76,7 +101,7 @@ class Leg(NamedTuple):
 
     def weigh(self, x: jax.Array) -> jax.Array:
         """Applies the leg to a term of the numerator."""
-        if self.decay is None and self.visible is None:
+        if all(part is None for part in self):
             return x
         return x * self.mask(jnp.float32(1) if self.decay is None else self.decay)
 
@@ -99,7 +124,7 @@ class Legs(NamedTuple):
 
 def make_legs(context: Context, value_dim: int) -> Legs:
     """Builds the legs inside a kernel, from a `context` cut into [chunks, 1, CHUNK]."""
-    boundaries, log_decay = context
+    boundaries, log_decay, gate = context
     columns = value_dim + PACKED_ROWS
     key, query = (lax.broadcasted_iota(jnp.int32, (1, CHUNK, CHUNK), axis) for axis in (1, 2))
     position = lax.broadcasted_iota(jnp.int32, (1, 1, CHUNK), 2)
@@ -117,11 +142,17 @@ def make_legs(context: Context, value_dim: int) -> Legs:
             return None
         return jnp.exp(jnp.maximum(steps, 0).astype(jnp.float32) * log_decay)[..., :width]
 
+    within = write = keep = read = None
+    if gate is not None:
+        between = gate.running.since(Running(*map(as_column, gate.running)))
+        within = jnp.exp(jnp.where(key < query, between, 0))
+        write, keep, read = gate.write, gate.keep[..., :columns], gate.read
+
     return Legs(
-        within=Leg(visible, decay(query - key)),
-        write=Leg(written, decay(write_steps)),
-        carry=Leg(carried, decay(jnp.where(position < value_dim, carry_steps, 0), columns)),
-        read=Leg(reading, decay(position + 1)),
+        within=Leg(visible, decay(query - key), within),
+        write=Leg(written, decay(write_steps), write),
+        carry=Leg(carried, decay(jnp.where(position < value_dim, carry_steps, 0), columns), keep),
+        read=Leg(reading, decay(position + 1), read),
     )
 
 

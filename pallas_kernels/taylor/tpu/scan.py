@@ -16,12 +16,12 @@ from jax.experimental.pallas import tpu as pltpu
 from pallas_kernels.core.interpreter import TPU_INTERPRETER, without_effects
 from pallas_kernels.core.tpu_tiles import CHUNK, PACKED_ROWS
 from pallas_kernels.taylor.tpu.legs import Context, make_legs
-from pallas_kernels.taylor.tpu.tiles import FEATURES
+from pallas_kernels.taylor.tpu.tiles import Features
 
 GRID_SEMANTICS: Any = ("parallel", "parallel", "arbitrary")
 
 Step = Callable[..., tuple[jax.Array, tuple[jax.Array, ...]]]
-"""(legs, state, *inputs) -> (state, outputs), on arrays of [chunks, rows, CHUNK]."""
+"""(features, legs, state, *inputs) -> (state, outputs), on arrays of [chunks, rows, CHUNK]."""
 
 
 def block_length(length: int, max_chunks: int) -> int:
@@ -37,6 +37,7 @@ def scan_blocks(
     outputs: Sequence[jax.Array | jax.ShapeDtypeStruct],
     context: Context,
     *,
+    features: Features,
     value_dim: int,
     block: int,
     name: str,
@@ -47,16 +48,17 @@ def scan_blocks(
 
     Args:
         step: the work on one block.
-        state: [batch, heads, FEATURES, value_dim + PACKED_ROWS], or None to start from zeros and
+        state: [batch, heads, features, value_dim + PACKED_ROWS], or None to start from zeros and
             return None.
-        inputs: arrays of [batch, heads, rows, time], a whole number of blocks long.
+        inputs: arrays of [batch, heads, rows, time], a whole number of blocks long; or a state
+            for each block, [batch, heads, blocks, features, columns].
         outputs: the shapes and types of the results, laid out like the inputs.
         context: documents and decay.
         block: the tokens in a block.
     """
     batch, heads, _, length = inputs[0].shape
     blocks = length // block
-    state_shape = (FEATURES, value_dim + PACKED_ROWS)
+    state_shape = (features.count, value_dim + PACKED_ROWS)
 
     def kernel(*refs: Any) -> None:
         first_ref, input_refs, context_refs, last_ref, output_refs, state_ref = refs
@@ -66,9 +68,15 @@ def scan_blocks(
             state_ref[...] = jnp.zeros_like(state_ref) if first_ref is None else first_ref[...]
 
         legs = make_legs(jax.tree.map(_load_chunks, context_refs), value_dim)
-        state, results = step(legs, state_ref[...], *map(_load_chunks, input_refs))
-        for ref, result in zip(output_refs, results, strict=True):
-            ref[...] = jnp.concatenate(list(result.astype(ref.dtype)), axis=1)
+        loaded = (
+            ref[...] if _is_states(x) else _load_chunks(ref)
+            for x, ref in zip(inputs, input_refs, strict=True)
+        )
+        state, results = step(features, legs, state_ref[...], *loaded)
+        for x, ref, result in zip(outputs, output_refs, results, strict=True):
+            ref[...] = (
+                result if _is_states(x) else jnp.concatenate(list(result.astype(ref.dtype)), axis=1)
+            )
         state_ref[...] = state
         if last_ref is not None:
             last_ref[...] = state
@@ -76,7 +84,10 @@ def scan_blocks(
     def time(t: jax.Array) -> jax.Array:
         return blocks - 1 - t if reverse else t
 
-    def per_token(x: jax.Array) -> pl.BlockSpec:
+    def per_block(x: jax.Array) -> pl.BlockSpec:
+        if _is_states(x):
+            shape = (None, None, None, *state_shape)
+            return pl.BlockSpec(shape, lambda b, h, t: (b, h, time(t), 0, 0))
         return pl.BlockSpec((None, None, x.shape[2], block), lambda b, h, t: (b, h, 0, time(t)))
 
     per_row = pl.BlockSpec((None, 1, block), lambda b, h, t: (b, 0, time(t)))
@@ -86,19 +97,24 @@ def scan_blocks(
     context_specs = Context(
         jax.tree.map(lambda _: per_row, context.boundaries),
         jax.tree.map(lambda _: per_head, context.log_decay),
+        jax.tree.map(per_block, context.gate),
     )
     call = pl.pallas_call(
         kernel,
         out_shape=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (state, outputs)),
         grid=(batch, heads, blocks),
-        in_specs=(state_spec, jax.tree.map(per_token, inputs), context_specs),
-        out_specs=(state_spec, jax.tree.map(per_token, outputs)),
+        in_specs=(state_spec, jax.tree.map(per_block, inputs), context_specs),
+        out_specs=(state_spec, jax.tree.map(per_block, outputs)),
         scratch_shapes=[pltpu.VMEM(state_shape, jnp.float32)],
         compiler_params=pltpu.CompilerParams(dimension_semantics=GRID_SEMANTICS),
         interpret=TPU_INTERPRETER if interpret else False,
         name=name,
     )
     return (without_effects(call) if interpret else call)(state, inputs, context)
+
+
+def _is_states(x: jax.Array | jax.ShapeDtypeStruct) -> bool:
+    return x.ndim == 5
 
 
 def _load_chunks(ref: Any) -> jax.Array:

@@ -8,10 +8,12 @@ The denominator has light walks of its own, which leaves the registers to the nu
 The weight is symmetric in q and k, so dv is the same walk in reverse with their roles swapped.
 Other walks differentiate the read, for dq going forward and for dk in reverse. What pairs within
 a chunk add to those two needs no sums, and is computed in parallel. Besides the inputs and the
-output, the backward pass needs only each token's denominator.
+output, the backward pass needs only each token's denominator. A forget gate's gradient also needs
+the sums that enter each chunk, which the walk for dq hands to the one for dk.
 
     numerator.py, denominator.py   the walks
     local.py                       gradients within a chunk
+    flows.py                       a forget gate, and its gradient
     decode.py                      the kernel for one token
     features.py                    the features, and the numerator's sums
     chunk.py                       addresses, causality, documents and decay
@@ -27,18 +29,25 @@ import jax.numpy as jnp
 import numpy as np
 import triton
 
-from pallas_kernels.core.dispatch import target_chip
+from pallas_kernels.core.dispatch import Avoidable, target_chip
 from pallas_kernels.core.precision import attend_in_float32
 from pallas_kernels.core.segments import PADDING
 from pallas_kernels.core.triton_call import launch
-from pallas_kernels.taylor.features import Moments, coefficients
-from pallas_kernels.taylor.triton.chunk import DIM
+from pallas_kernels.taylor.features import Moments, coefficients, wrong_width
 from pallas_kernels.taylor.triton.decode import taylor_decode
 from pallas_kernels.taylor.triton.denominator import taylor_denominator, taylor_denominator_slopes
-from pallas_kernels.taylor.triton.local import taylor_local_slopes
+from pallas_kernels.taylor.triton.flows import (
+    Walked,
+    gate_lines,
+    gather_flows,
+    per_chunk,
+    walk_shapes,
+)
+from pallas_kernels.taylor.triton.local import LINES, taylor_local_slopes
 from pallas_kernels.taylor.triton.numerator import taylor_slopes, taylor_values
 from pallas_kernels.taylor.triton.plan import Plan
 
+DIMS = (8, 16, 24, 32)
 MAX_VALUE_DIM = 256
 # Wider operands need shorter chunks.
 CHUNK = {"bfloat16": 64, "float16": 32, "float32": 16}
@@ -49,13 +58,18 @@ TILES = [
 ]
 
 
-def unsupported(q: jax.Array, v: jax.Array) -> str | None:
+def unsupported(
+    q: jax.Array, v: jax.Array, gated: bool = False, precise: bool = False
+) -> str | None:
     """Why these kernels cannot take such arrays, or None if they can."""
-    if q.shape[-1] != DIM.value:
-        return f"needs queries and keys of width {DIM.value}"
+    if q.shape[-1] not in DIMS:
+        return wrong_width(q.shape[-1], DIMS)
+    # The interpreter has no registers to run out of.
+    if q.shape[-1] > 16 and (precise or v.dtype != jnp.bfloat16) and target_chip().family != "cpu":
+        return Avoidable("would spill at a feature width above 16, except in plain bfloat16")
     if v.shape[-1] > MAX_VALUE_DIM:
         return f"needs a value width of at most {MAX_VALUE_DIM}"
-    if v.shape[1] * v.shape[2] * max(v.shape[3], DIM.value) >= 2**31:
+    if v.shape[1] * v.shape[2] * max(v.shape[3], q.shape[3]) >= 2**31:
         return "needs fewer than 2³¹ values in a row of the batch"
     return None
 
@@ -67,11 +81,12 @@ def attend(
     moments: Moments | None,
     documents: jax.Array | None,
     log_decay: jax.Array | None,
+    gate: jax.Array | None = None,
     *,
     precise: bool = False,
     interpret: bool = False,
     chunk: int | None = None,
-    strip: int = 64,
+    strip: int | None = None,
     warps: int = 4,
     stages: int = 2,
 ) -> tuple[jax.Array, Moments | None]:
@@ -79,21 +94,32 @@ def attend(
     if precise:
         # Float32 products bypass the tensor cores, and would spill with wider strips.
         tile: dict[str, Any] = {"chunk": chunk, "strip": 16, "warps": warps, "stages": stages}
-        arguments = q, k, v, moments, documents, log_decay
+        arguments = q, k, v, moments, documents, log_decay, gate
         return attend_in_float32(attend, *arguments, interpret=interpret, **tile)
-    plan = _plan(v, moments, documents, log_decay, chunk or _default_chunk(v, interpret), strip)
+    usual_chunk, usual_strip = _default_tile(q, v, gate is not None, interpret)
+    tiles = chunk or usual_chunk, strip or usual_strip
+    plan = _plan(q, v, moments, documents, log_decay, gate, *tiles)
     counts = None if documents is None else (documents != PADDING).sum(axis=1, dtype=jnp.int32)
-    context = (documents, counts, _per_row(log_decay, len(v)))
-    return _attend(_Launcher(plan, warps, stages, interpret), q, k, v, moments, context)
+    lines = None if gate is None else gate_lines(gate, plan)
+    context = (documents, counts, _per_row(log_decay, len(v)), lines)
+    return _attend(_Launcher(plan, warps, stages, interpret), q, k, v, moments, gate, context)
 
 
 def _plan(
-    v: jax.Array, moments: Any, documents: Any, log_decay: Any, chunk: int, strip: int
+    q: jax.Array,
+    v: jax.Array,
+    moments: Any,
+    documents: Any,
+    log_decay: Any,
+    gate: Any,
+    chunk: int,
+    strip: int,
 ) -> Plan:
     _, length, heads, width = v.shape
     return Plan(
         length,
         heads,
+        q.shape[-1],
         width,
         chunk=chunk,
         strip=min(strip, max(16, triton.next_power_of_2(width))),
@@ -101,15 +127,20 @@ def _plan(
         has_moments=moments is not None,
         has_documents=documents is not None,
         has_decay=log_decay is not None,
+        has_gate=gate is not None,
     )
 
 
-def _default_chunk(v: jax.Array, interpret: bool) -> int:
+def _default_tile(q: jax.Array, v: jax.Array, gated: bool, interpret: bool) -> tuple[int, int]:
+    """The largest chunk and strip that do not spill."""
     if interpret:  # The interpreter pays by the step.
-        return max(CHUNK.values())
-    # On Ampere, the walks over a single strip spill at a chunk of 64.
-    spills = v.shape[-1] <= 64 and target_chip().family == "gpu"
-    return min(CHUNK[v.dtype.name], 32 if spills else 64)
+        return 64, 64
+    longest = CHUNK[v.dtype.name]
+    if q.shape[-1] > 16:
+        return min(longest, 32), 16
+    # On Ampere, walks with a gate or over a single strip spill at a chunk of 64.
+    spills = (gated or v.shape[-1] <= 64) and target_chip().family == "gpu"
+    return min(longest, 32 if spills else 64), 64
 
 
 class _Launcher(NamedTuple):
@@ -143,14 +174,17 @@ def _forward(
     k: jax.Array,
     v: jax.Array,
     moments: Moments | None,
+    gate: jax.Array | None,
     context: tuple,
 ) -> tuple:
+    """The kernels read the gate from `context`. It is an argument only to take its gradient."""
+    documents, counts, _, lines = context
     batch, length, heads, _ = v.shape
     numerator, denominator = moments or (None, None)
     per_token = jax.ShapeDtypeStruct((batch, heads, length), jnp.float32)
     reciprocals, denominator = run(
         taylor_denominator,
-        (q, k, denominator, *context[:2]),
+        (q, k, denominator, documents, counts, lines),
         (per_token, denominator),
         split="nothing",
     )
@@ -161,40 +195,47 @@ def _forward(
 
 def _backward(run: _Launcher, saved: tuple, cotangents: tuple) -> tuple:
     q, k, v, moments, context, out, reciprocals = saved
-    documents, counts, log_decay = context
+    documents, counts, log_decay, lines = context
     d_out, d_moments = cotangents
     part = jax.ShapeDtypeStruct(q.shape, jnp.float32)
-    shares = jax.ShapeDtypeStruct((*q.shape[:3], run.plan.strips, DIM.value), jnp.float32)
-    local_dq, local_dk, d_denominators = run(
+    shares = jax.ShapeDtypeStruct((*q.shape[:3], run.plan.strips, run.plan.span), jnp.float32)
+    local_flows = (
+        None if lines is None else per_chunk(len(q), run.plan, LINES.value, run.plan.chunk)
+    )
+    local_dq, local_dk, d_denominators, local_flows = run(
         taylor_local_slopes,
-        (q, k, v, out, d_out, reciprocals, documents, log_decay),
-        (part, part, reciprocals),
+        (q, k, v, out, d_out, reciprocals, documents, log_decay, lines),
+        (part, part, reciprocals, local_flows),
         split="chunks",
     )
 
-    def slopes(pair: tuple, wide: tuple, sums: Moments | None, reverse: bool) -> tuple:
+    def slopes(
+        pair: tuple, wide: tuple, sums: Moments | None, earlier: tuple, reverse: bool
+    ) -> tuple:
+        shapes = walk_shapes(v, run.plan, reverse)
         numerator, denominator = sums or (None, None)
-        inputs = (*pair, *wide, reciprocals, numerator, *context)
+        inputs = (*pair, *wide, reciprocals, numerator, *context, earlier[0].history)
         # With two wide tiles a step, loading ahead makes Ampere spill.
         shallow = run._replace(stages=max(run.stages - 1, 1))
         if run.plan.precision == "ieee":  # Its operands need the registers of twice the warps.
             shallow = shallow._replace(warps=2 * run.warps)
-        (by_strip,) = shallow(taylor_slopes, inputs, (shares,), reverse=reverse)
-        dx, denominator = run(
+        by_strip, *wide_walk = shallow(taylor_slopes, inputs, (shares, *shapes[0]), reverse=reverse)
+        dx, denominator, *light_walk = run(
             taylor_denominator_slopes,
-            (*pair, d_denominators, denominator, documents, counts),
-            (part, denominator if reverse else None),
+            (*pair, d_denominators, denominator, documents, counts, lines, earlier[1].history),
+            (part, denominator if reverse else None, *shapes[1]),
             split="nothing",
             reverse=reverse,
         )
-        return dx + by_strip.sum(axis=3), denominator
+        dx += by_strip.sum(axis=3)[..., : run.plan.dim]
+        return dx, denominator, (Walked(*wide_walk), Walked(*light_walk))
 
     # The walks apply the coefficients on reading, but the moments' gradient already has them.
-    weights = coefficients(DIM.value)
+    weights = coefficients(run.plan.dim)
     weights = np.where(weights > 0, weights, np.float32(1))
     d_sums = _scaled(d_moments, 1 / weights)
-    dq, _ = slopes((q, k), (v, d_out), moments, reverse=False)
-    dk, d_denominator = slopes((k, q), (d_out, v), d_sums, reverse=True)
+    dq, _, forward = slopes((q, k), (v, d_out), moments, (Walked(), Walked()), reverse=False)
+    dk, d_denominator, reverse = slopes((k, q), (d_out, v), d_sums, forward, reverse=True)
     d_numerator = None if d_sums is None else d_sums.numerator
     dv, d_numerator = run(
         taylor_values,
@@ -203,7 +244,11 @@ def _backward(run: _Launcher, saved: tuple, cotangents: tuple) -> tuple:
         reverse=True,
     )
     d_moments = _scaled(moments and Moments(d_numerator, d_denominator), weights)
-    return (dq + local_dq).astype(q.dtype), (dk + local_dk).astype(k.dtype), dv, d_moments, None
+    dq, dk, d_gate = dq + local_dq, dk + local_dk, None
+    if lines is not None:
+        own_dq, own_dk, d_gate = gather_flows(q, k, reciprocals, local_flows, forward, reverse)
+        dq, dk = dq + own_dq, dk + own_dk
+    return dq.astype(q.dtype), dk.astype(k.dtype), dv, d_moments, d_gate, None
 
 
 _attend.defvjp(_forward, _backward)
@@ -216,13 +261,15 @@ def decode(
     moments: Moments,
     documents: jax.Array,
     log_decay: jax.Array | None,
+    gate: jax.Array | None = None,
+    *,
     interpret: bool,
 ) -> tuple[jax.Array, Moments]:
     """Computes `xla.decode`."""
-    plan = _plan(v, moments, documents, log_decay, _default_chunk(v, interpret), MAX_VALUE_DIM)
+    plan = _plan(q, v, moments, documents, log_decay, gate, 1, MAX_VALUE_DIM)
     out, *sums = launch(
         taylor_decode,
-        (q, k, v, *moments, documents, _per_row(log_decay, len(q))),
+        (q, k, v, *moments, documents, _per_row(log_decay, len(q)) if gate is None else gate),
         (v, *moments),
         plan,
         programs_per_row=plan.heads,

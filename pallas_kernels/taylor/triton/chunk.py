@@ -6,24 +6,12 @@ import triton
 import triton.language as tl
 
 from pallas_kernels.core import segments
+from pallas_kernels.core.triton_tiles import dot, load_tile, locate
 
-DIM = tl.constexpr(16)
-SCALE = tl.constexpr(DIM.value**-0.5)
 PADDING = tl.constexpr(segments.PADDING)
 LOG2_E = tl.constexpr(math.log2(math.e))
-
-
-@triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    return tl.dot(a, b, total, input_precision=plan.precision)
-
-
-@triton.jit
-def locate(plan: tl.constexpr) -> tuple:
-    """This program's row of the batch, its head, and its part: a strip, or a chunk."""
-    program = tl.program_id(0)
-    row, head = program // (plan.parts * plan.heads), program // plan.parts % plan.heads
-    return row.to(tl.int64), head, program % plan.parts
+# The lines of a forget gate's array, in the order of the leaves of `Decays`.
+COARSE, FINE, EARLY, LATE, KEEP, GATE_LINES = map(tl.constexpr, range(6))
 
 
 @triton.jit
@@ -32,50 +20,13 @@ def chunk_start(step: tl.tensor, plan: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _tile(
-    array: tl.tensor, start: tl.tensor, columns: tl.tensor, width: tl.constexpr, plan: tl.constexpr
-) -> tuple:
-    """Pointers to [chunk, columns] of a [batch, time, heads, width] array, and their mask."""
-    row, head, _ = locate(plan)
-    time = tl.arange(0, plan.chunk)[:, None] + start
-    corner = array + (row * plan.length * plan.heads + head) * width
-    inside = (time < plan.length) & (columns[None, :] < width)
-    # Offsets within a row have 32 bits. Wider ones would cost registers that a walk lacks.
-    return corner + (time * (plan.heads * width) + columns[None, :]), inside
-
-
-@triton.jit
-def load_tile(
-    array: tl.tensor, start: tl.tensor, columns: tl.tensor, width: tl.constexpr, plan: tl.constexpr
-) -> tl.tensor:
-    """A tile, in the type that products take. Long sums outgrow float16, so it becomes TF32."""
-    pointers, inside = _tile(array, start, columns, width, plan)
-    x = tl.load(pointers, inside, 0.0)
-    if x.dtype == tl.float16:
-        x = x.to(tl.float32)
-    return x
-
-
-@triton.jit
 def load_pair(
     readers: tl.tensor, writers: tl.tensor, start: tl.tensor, plan: tl.constexpr
 ) -> tuple:
     """The chunk's queries and keys, in either order."""
-    dims = tl.arange(0, DIM)
-    return load_tile(readers, start, dims, DIM, plan), load_tile(writers, start, dims, DIM, plan)
-
-
-@triton.jit
-def store_tile(
-    array: tl.tensor,
-    start: tl.tensor,
-    columns: tl.tensor,
-    width: tl.constexpr,
-    x: tl.tensor,
-    plan: tl.constexpr,
-) -> None:
-    pointers, inside = _tile(array, start, columns, width, plan)
-    tl.store(pointers, x, inside)
+    dims = tl.arange(0, plan.span)
+    x = load_tile(readers, start, dims, plan.dim, plan)
+    return x, load_tile(writers, start, dims, plan.dim, plan)
 
 
 @triton.jit
@@ -85,6 +36,22 @@ def _scalars(array: tl.tensor, start: tl.tensor, plan: tl.constexpr) -> tuple:
     time = tl.arange(0, plan.chunk)
     first = array + (row * plan.heads + head) * plan.length + start
     return first + time, time < plan.length - start
+
+
+@triton.jit
+def record(array: tl.tensor, start: tl.tensor, size: tl.constexpr, plan: tl.constexpr) -> tl.tensor:
+    """A pointer to this chunk's entry in a [batch, heads, chunks, size] array."""
+    row, head, _ = locate(plan)
+    return array + ((row * plan.heads + head) * plan.chunks + start // plan.chunk) * size
+
+
+@triton.jit
+def line(
+    array: tl.tensor, start: tl.tensor, index: tl.tensor, lines: tl.constexpr, plan: tl.constexpr
+) -> tl.tensor:
+    """Pointers to one of this chunk's lines in a [batch, heads, chunks, lines, chunk] array."""
+    first = record(array, start, lines * plan.chunk, plan) + index * plan.chunk
+    return first + tl.arange(0, plan.chunk)
 
 
 @triton.jit
@@ -134,7 +101,7 @@ def weights(
     x: tl.tensor, y: tl.tensor, documents: tl.tensor, start: tl.tensor, plan: tl.constexpr
 ) -> tl.tensor:
     """1 + s + s²/2 for the pairs that meet, and 0 for the rest."""
-    scores = dot(x, tl.trans(y), None, plan) * SCALE
+    scores = dot(x, tl.trans(y), None, plan) * plan.scale
     return tl.where(visible(documents, start, plan), 1 + scores * (1 + 0.5 * scores), 0.0)
 
 
@@ -167,6 +134,33 @@ def decayed(
         decays = _oriented(early, late, _power(rate, real), plan)
         read, write, keep = read * decays[0], write * decays[1], keep * decays[2]
     return read, write, keep
+
+
+@triton.jit
+def forgetting(gates: tl.tuple, gate: tl.tensor, start: tl.tensor, plan: tl.constexpr) -> tuple:
+    """Puts the forget gate into the gates of either sum."""
+    read, write, keep = gates
+    if plan.has_gate:
+        early = tl.load(line(gate, start, EARLY, GATE_LINES, plan))
+        late = tl.load(line(gate, start, LATE, GATE_LINES, plan))
+        whole = tl.load(record(gate, start, GATE_LINES * plan.chunk, plan) + KEEP * plan.chunk)
+        decays = _oriented(early, late, whole, plan)
+        read, write, keep = read * decays[0], write * decays[1], keep * decays[2]
+    return read, write, keep
+
+
+@triton.jit
+def forget_pairs(
+    pairs: tl.tensor, gate: tl.tensor, start: tl.tensor, plan: tl.constexpr
+) -> tl.tensor:
+    """Multiplies [reader, writer] by the forget gate's decay between the two."""
+    if plan.has_gate:
+        coarse = tl.load(line(gate, start, COARSE, GATE_LINES, plan))
+        fine = tl.load(line(gate, start, FINE, GATE_LINES, plan))
+        between = (coarse[:, None] - coarse[None, :]) + (fine[:, None] - fine[None, :])
+        # Pairs in the wrong order are masked, but must not overflow first.
+        pairs *= tl.exp2(-tl.abs(between) * LOG2_E)
+    return pairs
 
 
 @triton.jit

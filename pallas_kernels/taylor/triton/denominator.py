@@ -8,9 +8,8 @@ gradient of y's denominator.
 import triton
 import triton.language as tl
 
+from pallas_kernels.core.triton_tiles import dot, locate, store_tile
 from pallas_kernels.taylor.triton import chunk
-from pallas_kernels.taylor.triton.chunk import DIM, SCALE, dot
-from pallas_kernels.taylor.triton.features import CONSTANT, FEATURES
 
 
 @triton.jit
@@ -20,6 +19,7 @@ def taylor_denominator(
     sums_in: tl.tensor,
     documents: tl.tensor,
     counts: tl.tensor,
+    gate: tl.tensor,
     reciprocals: tl.tensor,
     sums_out: tl.tensor,
     plan: tl.constexpr,
@@ -29,15 +29,16 @@ def taylor_denominator(
     for step in range(plan.chunks):
         start = chunk.chunk_start(step, plan)
         x, y = chunk.load_pair(q, k, start, plan)
-        read, write, keep = chunk.load_gates(documents, count, start, plan)
+        read, write, keep = _gates(documents, count, gate, start, plan)
         n, m, gram = sums[:3]
-        terms = x * (m[None, :] + dot(x, gram.to(x.dtype), None, plan) * (SCALE / 2))
-        total = tl.sum(chunk.weights(x, y, documents, start, plan), 1)
-        total += read * (n + tl.sum(terms, 1) * SCALE)
+        terms = x * (m[None, :] + dot(x, gram.to(x.dtype), None, plan) * (plan.scale / 2))
+        weights = chunk.weights(x, y, documents, start, plan)
+        total = tl.sum(chunk.forget_pairs(weights, gate, start, plan), 1)
+        total += read * (n + tl.sum(terms, 1) * plan.scale)
         chunk.store_scalars(reciprocals, start, 1 / total, plan)
         sums = _write(sums, y, write, keep, plan)
     if plan.has_moments:
-        _store(sums_out, sums, plan)
+        _store(sums_out + _offset(plan), sums, plan)
 
 
 @triton.jit
@@ -48,23 +49,51 @@ def taylor_denominator_slopes(
     sums_in: tl.tensor,
     documents: tl.tensor,
     counts: tl.tensor,
+    gate: tl.tensor,
+    history_in: tl.tensor,
     results: tl.tensor,
     sums_out: tl.tensor,
+    history_out: tl.tensor,
+    flows: tl.tensor,
+    carried: tl.tensor,
     plan: tl.constexpr,
 ) -> None:
-    """The readers' gradient through the sums."""
+    """The readers' gradient through the sums. For a forget gate, see `taylor_slopes`."""
     count, sums = chunk.load_count(counts, plan), _load(sums_in, plan)
     for step in range(plan.chunks):
         start = chunk.chunk_start(step, plan)
         x, y = chunk.load_pair(readers, writers, start, plan)
-        gates = chunk.load_gates(documents, count, start, plan)
+        gates = _gates(documents, count, gate, start, plan)
         read, write, keep = chunk.weigh_queries(gates, d_denominators, start, plan)
         m, gram = sums[1:3]
-        slope = (m[None, :] + dot(x, gram.to(x.dtype), None, plan) * SCALE) * SCALE
-        chunk.store_tile(results, start, tl.arange(0, DIM), DIM, read[:, None] * slope, plan)
+        slope = (m[None, :] + dot(x, gram.to(x.dtype), None, plan) * plan.scale) * plan.scale
+        store_tile(results, start, tl.arange(0, plan.span), plan.dim, read[:, None] * slope, plan)
+        if plan.has_gate:
+            value = sums[0] + tl.sum(x * (slope + m[None, :] * plan.scale), 1) / 2
+            tl.store(chunk.line(flows, start, 0, 1, plan), read * value)
+            if plan.reverse:
+                earlier = _load_from(chunk.record(history_in, start, plan.features, plan), plan)
+                tl.store(chunk.record(carried, start, 1, plan), keep * _meet(earlier, sums, plan))
+            else:
+                _store(chunk.record(history_out, start, plan.features, plan), sums, plan)
         sums = _write(sums, y, write, keep, plan)
     if plan.has_moments and plan.reverse:
-        _store(sums_out, sums, plan)
+        _store(sums_out + _offset(plan), sums, plan)
+
+
+@triton.jit
+def _gates(
+    documents: tl.tensor, count: tl.tensor, gate: tl.tensor, start: tl.tensor, plan: tl.constexpr
+) -> tuple:
+    return chunk.forgetting(chunk.load_gates(documents, count, start, plan), gate, start, plan)
+
+
+@triton.jit
+def _meet(keys: tl.tuple, queries: tl.tuple, plan: tl.constexpr) -> tl.tensor:
+    """The sum of the weights of all pairs from two sums."""
+    total = keys[0] * queries[0] + tl.sum(keys[1] * queries[1], 0) * plan.scale
+    total += tl.sum(tl.sum(keys[2] * queries[2], 1), 0) * (0.5 / plan.dim)
+    return total + tl.sum(tl.where(_tail(plan) == plan.constant, 0.0, keys[3] * queries[3]), 0)
 
 
 @triton.jit
@@ -81,42 +110,49 @@ def _write(
 def _load(moments: tl.tensor, plan: tl.constexpr) -> tuple:
     """n, m, G, and the moments' padding, which rides along to keep its gradient right."""
     if plan.has_moments:
-        moments += _offset(plan)
-        n, m = tl.load(moments + CONSTANT), tl.load(moments + tl.arange(0, DIM))
-        gram = tl.load(moments + _pairs()[0])
-        padding = tl.load(moments + _tail())
+        n, m, gram, padding = _load_from(moments + _offset(plan), plan)
     else:
-        n, m = tl.full([], 0, tl.float32), tl.zeros([DIM], tl.float32)
-        gram = tl.zeros([DIM, DIM], tl.float32)
-        padding = tl.zeros([FEATURES - CONSTANT], tl.float32)
+        n, m = tl.full([], 0, tl.float32), tl.zeros([plan.span], tl.float32)
+        gram = tl.zeros([plan.span, plan.span], tl.float32)
+        padding = tl.zeros([plan.features - plan.constant], tl.float32)
     return n, m, gram, padding
+
+
+@triton.jit
+def _load_from(moments: tl.tensor, plan: tl.constexpr) -> tuple:
+    dims = tl.arange(0, plan.span)
+    inside = dims < plan.dim
+    n, m = tl.load(moments + plan.constant), tl.load(moments + dims, inside, 0.0)
+    gram = tl.load(moments + _pairs(plan)[0], inside[:, None] & inside[None, :], 0.0)
+    return n, m, gram, tl.load(moments + _tail(plan))
 
 
 @triton.jit
 def _store(moments: tl.tensor, sums: tl.tuple, plan: tl.constexpr) -> None:
     n, m, gram, padding = sums
-    moments += _offset(plan)
-    feature, is_owner = _pairs()
-    tl.store(moments + tl.arange(0, DIM), m)
+    dims = tl.arange(0, plan.span)
+    feature, is_owner = _pairs(plan)
+    tl.store(moments + dims, m, dims < plan.dim)
     tl.store(moments + feature, gram, is_owner)
-    tl.store(moments + _tail(), tl.where(_tail() == CONSTANT, n, padding))
+    tl.store(moments + _tail(plan), tl.where(_tail(plan) == plan.constant, n, padding))
 
 
 @triton.jit
 def _offset(plan: tl.constexpr) -> tl.tensor:
-    row, head, _ = chunk.locate(plan)
-    return (row * plan.heads + head) * FEATURES
+    row, head, _ = locate(plan)
+    return (row * plan.heads + head) * plan.features
 
 
 @triton.jit
-def _tail() -> tl.tensor:
-    return tl.arange(CONSTANT, FEATURES)
+def _tail(plan: tl.constexpr) -> tl.tensor:
+    return tl.arange(plan.constant, plan.features)
 
 
 @triton.jit
-def _pairs() -> tuple:
+def _pairs(plan: tl.constexpr) -> tuple:
     """The feature that holds G[i, j], and whether x[i] is its first factor."""
-    i, j = tl.arange(0, DIM)[:, None], tl.arange(0, DIM)[None, :]
-    ahead, behind = (j - i + DIM) % DIM, (i - j + DIM) % DIM
-    is_owner = ahead * DIM + i < CONSTANT - DIM
-    return tl.where(is_owner, ahead * DIM + i, behind * DIM + j) + DIM, is_owner
+    i, j = tl.arange(0, plan.span)[:, None], tl.arange(0, plan.span)[None, :]
+    ahead, behind = (j - i + plan.dim) % plan.dim, (i - j + plan.dim) % plan.dim
+    is_owner = ahead * plan.dim + i < plan.constant - plan.dim
+    feature = tl.where(is_owner, ahead * plan.dim + i, behind * plan.dim + j) + plan.dim
+    return feature, is_owner & (i < plan.dim) & (j < plan.dim)

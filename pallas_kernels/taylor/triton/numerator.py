@@ -15,8 +15,8 @@ operand, so that wide tiles go from memory straight into products.
 import triton
 import triton.language as tl
 
+from pallas_kernels.core.triton_tiles import dot, load_tile, locate, store_tile
 from pallas_kernels.taylor.triton import chunk, features
-from pallas_kernels.taylor.triton.chunk import DIM, dot
 
 
 @triton.jit
@@ -29,26 +29,28 @@ def taylor_values(
     documents: tl.tensor,
     counts: tl.tensor,
     log_decay: tl.tensor,
+    gate: tl.tensor,
     results: tl.tensor,
     sums_out: tl.tensor,
     plan: tl.constexpr,
 ) -> None:
     """A strip of each reader's weighted sum of payloads."""
-    columns = chunk.locate(plan)[2] * plan.strip + tl.arange(0, plan.strip)
+    columns = locate(plan)[2] * plan.strip + tl.arange(0, plan.strip)
     count, rate = chunk.load_count(counts, plan), chunk.load_rate(log_decay, plan)
     sums = features.load(sums_in, plan)
     # Hoisted out of the loop, the one-hot matrices would take too many registers.
     for step in tl.range(plan.chunks, disable_licm=True):
         start = chunk.chunk_start(step, plan)
         x, y = chunk.load_pair(readers, writers, start, plan)
-        payload = chunk.load_tile(payloads, start, columns, plan.value_dim, plan)
-        read, write, keep = _gates(reciprocals, documents, count, rate, start, plan)
+        payload = load_tile(payloads, start, columns, plan.value_dim, plan)
+        read, write, keep = _gates(reciprocals, documents, count, rate, gate, start, plan)
 
         weights = chunk.decay_pairs(chunk.weights(x, y, documents, start, plan), rate, plan)
+        weights = chunk.forget_pairs(weights, gate, start, plan)
         reciprocal = chunk.load_scalars(reciprocals, start, plan)
         weights *= reciprocal[None, :] if plan.reverse else reciprocal[:, None]
         out = features.read(sums, x, read, dot(weights.to(x.dtype), payload, None, plan), plan)
-        chunk.store_tile(results, start, columns, plan.value_dim, out, plan)
+        store_tile(results, start, columns, plan.value_dim, out, plan)
         sums = features.write(sums, y, payload, write, keep, plan)
     if plan.has_moments:
         features.store(sums_out, sums, plan)
@@ -65,23 +67,44 @@ def taylor_slopes(
     documents: tl.tensor,
     counts: tl.tensor,
     log_decay: tl.tensor,
+    gate: tl.tensor,
+    history_in: tl.tensor,
     results: tl.tensor,
+    history_out: tl.tensor,
+    flows: tl.tensor,
+    carried: tl.tensor,
     plan: tl.constexpr,
 ) -> None:
-    """A strip's share of the readers' gradient through the sums."""
-    strip = chunk.locate(plan)[2]
-    columns, share = strip * plan.strip + tl.arange(0, plan.strip), strip * DIM + tl.arange(0, DIM)
+    """A strip's share of the readers' gradient through the sums.
+
+    With a forget gate it also gives each reader's flow through the sums. Going forward it keeps
+    the sums that enter each chunk, and in reverse it meets them, for the flow `carried` over it.
+    """
+    strip = locate(plan)[2]
+    columns = strip * plan.strip + tl.arange(0, plan.strip)
+    share = strip * plan.span + tl.arange(0, plan.span)
     count, rate = chunk.load_count(counts, plan), chunk.load_rate(log_decay, plan)
     sums = features.load(sums_in, plan)
     for step in tl.range(plan.chunks, disable_licm=True):
         start = chunk.chunk_start(step, plan)
         x, y = chunk.load_pair(readers, writers, start, plan)
-        payload = chunk.load_tile(payloads, start, columns, plan.value_dim, plan)
-        probe = chunk.load_tile(probes, start, columns, plan.value_dim, plan)
-        read, write, keep = _gates(reciprocals, documents, count, rate, start, plan)
+        payload = load_tile(payloads, start, columns, plan.value_dim, plan)
+        probe = load_tile(probes, start, columns, plan.value_dim, plan)
+        read, write, keep = _gates(reciprocals, documents, count, rate, gate, start, plan)
 
-        dx = read[:, None] * features.slope(sums, x, probe, plan)
-        chunk.store_tile(results, start, share, plan.strips * DIM, dx, plan)
+        dims = tl.arange(0, plan.span)
+        if plan.dim > 16 or plan.has_gate:
+            # Zero, but the assembler cannot know. It would keep every one-hot matrix, and spill.
+            dims += (tl.load(reciprocals + start) < 0).to(tl.int32)
+        dx, value = features.slope(sums, x, probe, dims, plan)
+        store_tile(results, start, share, plan.strips * plan.span, read[:, None] * dx, plan)
+        if plan.has_gate:
+            tl.store(chunk.line(flows, start, strip, plan.strips, plan), read * value)
+            if plan.reverse:
+                flow = keep * features.meet(history_in, start, sums, plan)
+                tl.store(chunk.record(carried, start, plan.strips, plan) + strip, flow)
+            else:
+                features.remember(history_out, start, sums, plan)
         sums = features.write(sums, y, payload, write, keep, plan)
 
 
@@ -91,8 +114,9 @@ def _gates(
     documents: tl.tensor,
     count: tl.tensor,
     rate: tl.tensor,
+    gate: tl.tensor,
     start: tl.tensor,
     plan: tl.constexpr,
 ) -> tuple:
     gates = chunk.decayed(chunk.load_gates(documents, count, start, plan), rate, count, start, plan)
-    return chunk.weigh_queries(gates, reciprocals, start, plan)
+    return chunk.weigh_queries(chunk.forgetting(gates, gate, start, plan), reciprocals, start, plan)

@@ -1,7 +1,13 @@
 """What a Taylor kernel knows when it is compiled."""
 
 import dataclasses
+import math
 from typing import Literal
+
+from pallas_kernels.taylor.features import feature_count, monomial_count
+
+GROUP = 32
+"""The features in one tile."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -9,15 +15,18 @@ class Plan:
     """Shapes, tiles and options.
 
     Attributes:
+        dim: the width of queries and keys.
         chunk: the tokens in one step of a walk.
         strip: the value columns that one program owns.
         precision: how `tl.dot` multiplies float32 operands, `ieee` or `tf32`.
+        has_decay, has_gate: whether there is the numerator's constant decay, or a forget gate.
         reverse: whether the walk runs from the last token to the first.
         split: what a head's programs share out: its `strips`, its `chunks`, or `nothing`.
     """
 
     length: int
     heads: int
+    dim: int
     value_dim: int
     chunk: int
     strip: int
@@ -25,8 +34,51 @@ class Plan:
     has_moments: bool
     has_documents: bool
     has_decay: bool
+    has_gate: bool
     reverse: bool = False
     split: Literal["strips", "chunks", "nothing"] = "strips"
+
+    @property
+    def span(self) -> int:
+        """The columns in a tile of queries or keys: a power of two that a product takes."""
+        return max(16, 1 << (self.dim - 1).bit_length())
+
+    @property
+    def scale(self) -> float:
+        return self.dim**-0.5
+
+    @property
+    def scale_is_exact(self) -> bool:
+        """Whether it is a power of two, which 16 bits hold."""
+        return math.log2(self.scale).is_integer()
+
+    @property
+    def picked_scale(self) -> float:
+        """The part of the scale that goes into a reader's one-hot matrices."""
+        return self.scale if self.scale_is_exact else 1.0
+
+    @property
+    def features(self) -> int:
+        return feature_count(self.dim)
+
+    @property
+    def constant(self) -> int:
+        """The index of the feature 1."""
+        return monomial_count(self.dim) - 1
+
+    @property
+    def groups(self) -> int:
+        return -(-self.features // GROUP)
+
+    @property
+    def ragged(self) -> bool:
+        """Whether the last group, which holds the constant, overhangs the features."""
+        return self.features % GROUP > 0
+
+    @property
+    def picks_repeat(self) -> bool:
+        """Whether every group has the same first factors."""
+        return GROUP % self.dim == 0
 
     @property
     def strips(self) -> int:
