@@ -1,10 +1,13 @@
 """The arithmetic that a model needs, for rates and floors."""
 
 from based_jax.mixers.attention import Attention, WindowAttention
+from based_jax.mixers.gated_deltanet import GatedDeltaNet
+from based_jax.mixers.gated_taylor import GatedTaylor
+from based_jax.mixers.scalar_decay import ScalarDecay
 from based_jax.mixers.taylor import TaylorAttention
 from based_jax.model.weights import Blueprint
 
-_FUSED = Attention, WindowAttention, TaylorAttention
+_FUSED = Attention, WindowAttention, TaylorAttention, GatedTaylor, ScalarDecay, GatedDeltaNet
 
 
 def forward_flops(blueprint: Blueprint, length: int, *, head: float = 1) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from benchmarks.kernel_report.programs import Program, both_passes
 from pallas_kernels.linear import api
 
 BATCH, LENGTH, HEADS = 2, 16_384, 16
@@ -13,8 +14,8 @@ BATCH, LENGTH, HEADS = 2, 16_384, 16
 
 def programs(
     backend: str, key_dim: int, value_dim: int, *, delta: bool, dtype: str = "bfloat16"
-) -> list[tuple[Any, tuple]]:
-    """Both passes, and one step of decoding: each a picklable function and its arguments."""
+) -> list[Program]:
+    """Both passes, and one step of decoding."""
 
     def arguments(length: int) -> tuple:
         tokens = BATCH, length, HEADS
@@ -23,16 +24,9 @@ def programs(
         gate = jax.ShapeDtypeStruct(tokens, jnp.float32)
         return q, q, v, memory, gate, gate if delta else None
 
-    return [
-        (functools.partial(_both_passes, backend), arguments(LENGTH)),
-        (functools.partial(_attend, backend), arguments(1)),
-    ]
+    call = functools.partial(_attend, backend)
+    return [both_passes(call, arguments(LENGTH)), (call, arguments(1))]
 
 
 def _attend(backend: str, *inputs: Any) -> Any:
     return api.run(api.LINEAR.load(backend), *inputs)
-
-
-def _both_passes(backend: str, *inputs: Any) -> Any:
-    results, pull_back = jax.vjp(functools.partial(_attend, backend), *inputs)
-    return results, pull_back(results)

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
+from benchmarks.kernel_report import linear, selective
 from pallas_kernels.taylor import api
 from pallas_kernels.taylor import tpu as taylor
 from pallas_kernels.taylor.features import zero_moments
@@ -56,6 +57,27 @@ def rows(target: str = "v5e:2x2") -> list[dict]:
         for value_dim in (64, 112)
         for function, q, *args in _cases(value_dim)
         for kernel, bundles in count_bundles(target, function, q, *args).items()
+    ] + _family_rows(target)
+
+
+def _family_rows(target: str) -> list[dict]:
+    """A head of the selective scan is 128 channels."""
+    family = {
+        "linear": linear.programs("tpu", 128, 128, delta=False),
+        "delta rule": linear.programs("tpu", 128, 128, delta=True),
+        "selective scan": selective.programs("tpu"),
+    }
+    return [
+        {
+            "target": target,
+            "kernel": f"{kernel}, {name}",
+            "value_dim": 128,
+            "batch": args[0].shape[0],
+            "bundles_per_token_and_head": round(bundles * 128 / math.prod(args[0].shape), 2),
+        }
+        for name, programs in family.items()
+        for function, args in programs
+        for kernel, bundles in count_bundles(target, function, *args).items()
     ]
 
 

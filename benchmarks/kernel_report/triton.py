@@ -1,12 +1,12 @@
 """What the compilers make of the Triton kernels, for an A100 and an H100 that are not present."""
 
 import functools
+import itertools
 import multiprocessing
 import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,18 +14,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import init_taylor_state, init_window_state
-from pallas_kernels.taylor import api
-from pallas_kernels.taylor.api import TAYLOR
+from benchmarks.kernel_report import linear, selective, taylor
+from benchmarks.kernel_report.programs import Program, both_passes
+from pallas_kernels import init_window_state
 from pallas_kernels.tools.targets import compile_for
 from pallas_kernels.window.api import WINDOW
 
 TARGETS = ("a100", "h100")
 BATCH = HEADS = 16
 LENGTH = 16_384
-
-Program = tuple[Callable[..., Any], tuple]
-"""A picklable function, and the shapes and types of its arguments."""
 
 
 class Kernel(NamedTuple):
@@ -68,38 +65,28 @@ def rows() -> list[dict]:
                 else window_programs(width, 64 if full else None, state=full, documents=full)
             ),
         )
+    ] + _family_rows()
+
+
+def taylor_programs(value_dim: int, **options: Any) -> list[Program]:
+    return taylor.programs("triton", value_dim, **options)
+
+
+def _family_rows() -> list[dict]:
+    family = {
+        f"{rule}, keys of {dim}": linear.programs("triton", dim, dim, delta=rule == "delta rule")
+        for rule in ("linear", "delta rule")
+        for dim in (64, 128)
+    }
+    family["selective scan"] = selective.programs("triton")
+    for dim, gate in itertools.product((8, 16, 24, 32), (False, True)):
+        family[f"{'gated ' * gate}taylor, d' = {dim}"] = taylor_programs(64, dim=dim, gate=gate)
+    return [
+        {"target": target, "operation": name, **kernel._asdict()}
+        for target in TARGETS
+        for name, programs in family.items()
+        for kernel in compiled_kernels(target, *programs)
     ]
-
-
-def taylor_programs(
-    value_dim: int,
-    *,
-    state: bool,
-    documents: bool,
-    decay: bool,
-    dtype: str = "bfloat16",
-    precise: bool = False,
-    gate: bool = False,
-    dim: int = 16,
-) -> list[Program]:
-    """Taylor attention with its gradients and, given a state, one step of decoding."""
-    attend = functools.partial(_taylor, precise=precise)
-    empty = jax.eval_shape(lambda: init_taylor_state(BATCH, HEADS, dim, value_dim))
-    log_decay = jax.ShapeDtypeStruct((HEADS,), jnp.float32) if decay else None
-
-    def arguments(length: int) -> tuple:
-        q, v = (jax.ShapeDtypeStruct((BATCH, length, HEADS, n), dtype) for n in (dim, value_dim))
-        ids = jax.ShapeDtypeStruct((BATCH, length), jnp.int32) if documents else None
-        forget = jax.ShapeDtypeStruct((BATCH, length, HEADS), jnp.float32) if gate else None
-        return q, q, v, empty.moments if state else None, forget, ids, log_decay
-
-    programs: list[Program] = [(functools.partial(_both_passes, attend, 5), arguments(LENGTH))]
-    return [*programs, (attend, arguments(1))] if state else programs
-
-
-def _taylor(*inputs: Any, precise: bool) -> Any:
-    *arrays, gate, documents, log_decay = inputs
-    return api.run(TAYLOR.load("triton"), *arrays, documents, log_decay, gate, precise=precise)
 
 
 def window_programs(
@@ -114,7 +101,7 @@ def window_programs(
     token, q, k = (jax.ShapeDtypeStruct((BATCH, n, HEADS, dim), dtype) for n in (1, LENGTH, keys))
     ids = jax.ShapeDtypeStruct((BATCH, keys), jnp.int32) if documents else None
     attend = functools.partial(backend.attend, window=window)
-    programs: list[Program] = [(functools.partial(_both_passes, attend, 3), (q, k, k, ids))]
+    programs: list[Program] = [both_passes(attend, (q, k, k, ids), fixed=1)]
     return [*programs, (backend.decode, (token, ring))] if state else programs
 
 
@@ -129,12 +116,6 @@ def compiled_kernels(target: str, *programs: Program) -> list[Kernel]:
         ProcessPoolExecutor(1, context, _dump_into, (folder,)) as fresh,
     ):
         return fresh.submit(_compile_and_read, Path(folder), target, programs).result()
-
-
-def _both_passes(attend: Callable[..., Any], differentiable: int, *inputs: Any) -> Any:
-    fixed = inputs[differentiable:]
-    results, pull_back = jax.vjp(lambda *x: attend(*x, *fixed), *inputs[:differentiable])
-    return results, pull_back(results)
 
 
 def _dump_into(folder: str) -> None:

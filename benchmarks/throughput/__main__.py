@@ -29,7 +29,7 @@ def define_flags(values: flags.FlagValues) -> None:
     usual = [
         name
         for name in BENCHMARKS
-        if name not in ("mixers", "headline", "tiles", "depth", "pretrained")
+        if name not in ("delta_rule", "mixers", "headline", "tiles", "depth", "pretrained")
     ]
     text = f"Any of {', '.join(BENCHMARKS)}. `tiles` sweeps the kernels' tile sizes."
     flags.DEFINE_list("benchmarks", usual, text, values)

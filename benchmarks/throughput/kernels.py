@@ -12,6 +12,7 @@ import numpy as np
 import pallas_kernels
 from benchmarks.throughput import peers
 from benchmarks.throughput.timing import Contender, Row, compile_measured
+from pallas_kernels.core.dispatch import Operation
 from pallas_kernels.core.precision import relative_error
 from pallas_kernels.taylor.api import TAYLOR
 from pallas_kernels.window.api import WINDOW
@@ -38,6 +39,10 @@ class Case(NamedTuple):
     def window(self) -> int | None:
         return WINDOW_KEYS if self.operation == "window" else None
 
+    @property
+    def kernels(self) -> Operation:
+        return TAYLOR if self.operation == "taylor" else WINDOW
+
     def arrays(self) -> list[jax.Array]:
         """q, k, v and the output's cotangent."""
         dim = FEATURE_DIM if self.operation == "taylor" else VALUE_DIM
@@ -52,15 +57,21 @@ class Case(NamedTuple):
             return pallas_kernels.taylor_attention(*qkv, **options)
         return pallas_kernels.window_attention(*qkv, window=self.window, **options)
 
+    def attend_in_tiles(self, backend: str, tile: dict, *qkv: jax.Array) -> jax.Array:
+        attend = functools.partial(self.kernels.load(backend).attend, *qkv, None, **tile)
+        return attend(None, None)[0] if self.operation == "taylor" else attend(self.window)
+
+    def choices(self, q: jax.Array, k: jax.Array, v: jax.Array, plain: bool) -> tuple:
+        """The choice of `auto`, and the names of all the back ends that run here."""
+        if self.operation == "taylor":
+            return pallas_kernels.choose_taylor(q, v), TAYLOR.runnable(q, v)
+        return pallas_kernels.choose_window(q, k, v, plain=plain), WINDOW.runnable(q, k, v, plain)
+
     def backends(
         self, q: jax.Array, k: jax.Array, v: jax.Array, *, plain: bool = True
     ) -> dict[str, str]:
         """What `auto` chooses, as `ours`, and every other back end that runs here."""
-        if self.operation == "taylor":
-            chosen, others = pallas_kernels.choose_taylor(q, v), TAYLOR.runnable(q, v)
-        else:
-            chosen = pallas_kernels.choose_window(q, k, v, plain=plain)
-            others = WINDOW.runnable(q, k, v, plain)
+        chosen, others = self.choices(q, k, v, plain)
         rest = {f"ours, {name}": name for name in others if name != chosen.implementation}
         return {"ours": chosen.implementation} | rest
 
@@ -98,6 +109,8 @@ def parallel(case: Case, gradient: bool, with_peers: bool = True) -> Iterator[Co
     fits = case.batch * HEADS * case.length**2 <= MAX_SCORES
     if with_peers and case.operation == "taylor" and fits:
         functions["authors' formula", "xla"] = peers.authors_quadratic
+    elif with_peers and case.operation == "delta rule":
+        functions |= peers.jax_delta_rules()
     elif with_peers and case.operation != "taylor" and (fits or jax.default_backend() == "gpu"):
         backend = "cudnn" if jax.default_backend() == "gpu" else "xla"
         functions["jax.nn softmax", backend] = functools.partial(
@@ -117,16 +130,9 @@ def parallel(case: Case, gradient: bool, with_peers: bool = True) -> Iterator[Co
 def tile_sweep(case: Case, gradient: bool) -> Iterator[Contender]:
     """Each back end at each of its `TILES`. One that the compiler refuses is reported."""
     arrays = case.arrays()
-    operation = TAYLOR if case.operation == "taylor" else WINDOW
-    rest = (None, None, None) if case.operation == "taylor" else (None, case.window)
-
-    def attend(backend: str, tile: dict, *qkv: jax.Array) -> jax.Array:
-        result = operation.load(backend).attend(*qkv, *rest, **tile)
-        return result[0] if case.operation == "taylor" else result
-
     want = _reference(case, gradient, arrays)
     for backend in case.backends(*arrays[:3]).values():
-        for tile in getattr(operation.load(backend), "TILES", ()):
+        for tile in getattr(case.kernels.load(backend), "TILES", ()):
             name = " ".join(f"{key}={value}" for key, value in tile.items())
             try:
                 yield _in_jax(
@@ -134,7 +140,7 @@ def tile_sweep(case: Case, gradient: bool) -> Iterator[Contender]:
                     gradient,
                     name,
                     backend,
-                    functools.partial(attend, backend, tile),
+                    functools.partial(case.attend_in_tiles, backend, tile),
                     arrays,
                     want,
                 )
@@ -232,10 +238,11 @@ def _stateless(case: Case, backend: str, *qkv: jax.Array) -> jax.Array:
 
 
 def _pass(function: Callable[..., jax.Array], gradient: bool) -> Any:
-    def run(q: jax.Array, k: jax.Array, v: jax.Array, d_out: jax.Array) -> list[jax.Array]:
+    def run(*arrays: jax.Array) -> list[jax.Array]:
+        *inputs, d_out = arrays
         if not gradient:
-            return [function(q, k, v)]
-        out, pullback = jax.vjp(function, q, k, v)
+            return [function(*inputs)]
+        out, pullback = jax.vjp(function, *inputs)
         return [out, *pullback(d_out)]
 
     return jax.jit(run)

@@ -34,6 +34,32 @@ def jax_softmax(q: jax.Array, k: jax.Array, v: jax.Array, *, window: int | None)
     )
 
 
+def jax_delta_rules() -> dict[tuple[str, str], Callable[..., jax.Array]]:
+    """Those installed, by name and back end. They also take the log decay and the strength."""
+    on_tpu, found = jax.default_backend() == "tpu", {}
+    if importlib.util.find_spec("jla"):
+        from jla.ops.chunked import gated_delta_rule
+
+        found["jax-linear-attention", "xla"] = lambda *x: gated_delta_rule(*x, scale=1.0)[0]
+    if importlib.util.find_spec("tokamax"):
+        found["tokamax", "xla"] = _tokamax_delta_rule
+    # Its plain path goes token by token, and keeps every state for the gradient.
+    if on_tpu and importlib.util.find_spec("deltanet_tpu"):
+        from deltanet_tpu import chunk_gdn
+
+        found["deltanet-tpu", "tpu"] = functools.partial(chunk_gdn, scale=1.0)
+    return found
+
+
+def _tokamax_delta_rule(*inputs: jax.Array) -> jax.Array:
+    from tokamax._src.ops.kda.api import kimi_delta_attention  # It has no public name yet.
+
+    q, k, v, log_decay, strength = (jnp.moveaxis(x, 2, 0) for x in inputs)
+    options = {"scale": 1.0, "per_channel_gate": False, "implementation": "xla_chunked"}
+    out, _ = kimi_delta_attention(q, k, v, log_decay[..., None], strength, **options)
+    return jnp.moveaxis(out, 0, 2)
+
+
 def torch_peers(operation: str) -> dict[str, Callable[..., Any]]:
     """Those that are installed and can run on JAX's device."""
     if importlib.util.find_spec("torch") is None or jax.default_backend() == "tpu":
@@ -45,8 +71,12 @@ def torch_peers(operation: str) -> dict[str, Callable[..., Any]]:
         return {}
     if operation == "full":
         return {"PyTorch fused softmax": _torch_softmax}
-    if operation != "taylor" or not on_gpu or importlib.util.find_spec("fla") is None:
+    if operation == "window" or not on_gpu or importlib.util.find_spec("fla") is None:
         return {}
+    if operation == "delta rule":
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+        return {"flash-linear-attention": lambda *x: chunk_gated_delta_rule(*x, scale=1.0)[0]}
     from fla.ops.based import fused_chunk_based, parallel_based
 
     return {

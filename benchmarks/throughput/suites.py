@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from benchmarks.throughput import kernels, mixers, models, pretrained
+from benchmarks.throughput.delta_rule import DeltaRule
 from benchmarks.throughput.kernels import Case
 from benchmarks.throughput.timing import Contender
 
@@ -83,6 +84,16 @@ def kernel_heats(scale: Scale) -> Iterator[Heat]:
         yield across_operations(kernels.decoding, size)
 
 
+def delta_rule_heats(scale: Scale) -> Iterator[Heat]:
+    for gradient in (True, False):
+        yield functools.partial(kernels.parallel, _delta_rule(scale), gradient)
+
+
+def _delta_rule(scale: Scale) -> DeltaRule:
+    batch, length = scale.kernel_sizes[-1]
+    return DeltaRule("delta rule", min(batch, 2), length, scale.dtype)
+
+
 def growth_heats(scale: Scale) -> Iterator[Heat]:
     """Whether time and memory are linear in length."""
     cases = [
@@ -95,6 +106,7 @@ def tile_heats(scale: Scale) -> Iterator[Heat]:
     for name, gradient in itertools.product(("taylor", "window", "full"), (False, True)):
         case = Case(name, *scale.kernel_sizes[-1], scale.dtype)
         yield functools.partial(kernels.tile_sweep, case, gradient)
+    yield functools.partial(kernels.tile_sweep, _delta_rule(scale), True)
 
 
 def model_heats(scale: Scale) -> Iterator[Heat]:
@@ -151,6 +163,7 @@ def headline_heats(scale: Scale) -> Iterator[Heat]:
 
 BENCHMARKS = {
     "kernels": kernel_heats,
+    "delta_rule": delta_rule_heats,
     "models": model_heats,
     "growth": growth_heats,
     "positions": position_heats,

@@ -101,7 +101,7 @@ def choose_selective(
     u: jax.Array, a: jax.Array, *, implementation: str = "auto", interpret: bool = False
 ) -> Choice:
     """The back end that `selective_scan` would use, and why. Needs only shapes and types."""
-    return SELECTIVE.choose(implementation, interpret, (u, a), (*a.shape, u.dtype.name))
+    return SELECTIVE.choose(implementation, interpret, (u, a), (a.shape[0], u.dtype.name))
 
 
 def _check(

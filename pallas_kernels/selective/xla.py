@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.core.derivatives import with_backward
+from pallas_kernels.core.dispatch import target_chip
 from pallas_kernels.core.gradients import sealed
 from pallas_kernels.core.precision import einsum_for
 from pallas_kernels.selective.reference import Tokens
@@ -51,14 +52,17 @@ def _scan(chunk: int) -> Callable[..., tuple]:
         d_tokens, da, d_first = _by_rows(
             functools.partial(_backward, chunk, a), (tokens, firsts, dy), d_last
         )
-        return Tokens(*map(_merged, d_tokens), None), da.sum(axis=(0, 1)), _merged(d_first)
+        d_tokens = *map(_merged, d_tokens), None
+        return Tokens._make(d_tokens), da.sum(axis=(0, 1)), _merged(d_first)
 
     return with_backward(sealed(forward), backward, lambda saved: saved[:3])
 
 
 def _by_rows(function: Callable[..., Any], arrays: Any, states: jax.Array) -> Any:
+    """`function` of each group of rows in turn, stacked. An accelerator takes them all at once."""
     batch = len(states)
-    most = max(CACHED_ENTRIES * batch // states.size, 1)
+    on_cpu = target_chip().family == "cpu"
+    most = max(CACHED_ENTRIES * batch // states.size, 1) if on_cpu else batch
     rows = max(n for n in range(1, most + 1) if batch % n == 0)
     groups = jax.tree.map(lambda x: x.reshape(-1, rows, *x.shape[1:]), (arrays, states))
     return lax.map(lambda group: function(*group), groups)

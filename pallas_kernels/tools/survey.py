@@ -56,12 +56,12 @@ def survey(widths: Sequence[int], seconds: float) -> Iterator[Row]:
 
 
 def _jobs(kernels: list[Kernel], width: int) -> Iterator[tuple[Kernel, Callable[[], Row]]]:
-    """At `width`, what `auto` tries first, the other fused kernels, and XLA; then other widths."""
+    """At `width`, what BASED would run, the other fused kernels, and XLA; then other widths."""
     first = [kernel for kernel in kernels if kernel.width == width]
     fused = [kernel for kernel in first if kernel.backend != "xla"]
     best: dict[str, Kernel] = {}
     for kernel in fused:
-        if kernel.operation != "precise taylor":
+        if kernel.subject.urgent:
             best.setdefault(kernel.operation, kernel)
     others = [kernel for kernel in fused if kernel not in best.values()]
     for group in best.values(), others, [kernel for kernel in first if kernel not in fused]:

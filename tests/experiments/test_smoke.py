@@ -67,6 +67,12 @@ def test_throughput_rows_are_complete_and_accurate(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_delta_rule_is_timed_and_accurate(tmp_path):
+    rows = smoke("throughput", tmp_path, "--benchmarks=delta_rule")["rows"]
+    assert {row["phase"] for row in rows if 0 < row["error"] < 1e-4} == {"forward", "gradient"}
+
+
+@pytest.mark.slow
 def test_hybrid_shrinks_the_state(llama, tmp_path):  # noqa: F811
     text = write_text(tmp_path)
     flags = f"--checkpoint={llama}", f"--data={text}", f"--eval_data={text}"

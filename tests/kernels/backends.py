@@ -1,5 +1,7 @@
 """What the kernel suites share: how to run a back end here, and how to compare."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -117,3 +119,35 @@ def worst_error(candidate, trusted, *args):
         return jax.tree.leaves(jax.jit(both_passes)(args, cotangents))
 
     return np.max(list(map(relative_error, run(candidate), run(trusted))))
+
+
+@functools.cache
+def both_passes(function, **keywords):
+    """For a function from a dict of arrays and segment ids to a dict of results."""
+
+    def run(inputs, ids, cotangents):
+        results, pullback = jax.vjp(lambda x: function(x, ids, **keywords), inputs)
+        (gradients,) = pullback(cotangents)
+        return results | {f"d_{name}": x for name, x in gradients.items()}
+
+    return jax.jit(run)
+
+
+def recurrence_errors(ours, recurrence, inputs, ids, results, **keywords):
+    """Of each result and each gradient apart, against float64, as a share of its largest value."""
+    cotangents = random_like(results, seed=1)
+    got = both_passes(ours, **keywords)(inputs, ids, cotangents)
+    assert all(got[name].dtype == x.dtype for name, x in results.items())
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        inputs, cotangents = jax.tree.map(lambda x: np.asarray(x, float), (inputs, cotangents))
+        want = jax.tree.map(np.asarray, both_passes(recurrence)(inputs, ids, cotangents))
+    assert want["out"].dtype == np.float64
+    return {
+        # Below float32's least number, zero is the right answer.
+        name: np.abs(np.asarray(got[name], float) - x).max() / max(np.abs(x).max(), 1e-30)
+        for name, x in want.items()
+    }
+
+
+def assert_within_tolerance(errors, dtype):
+    assert not {name: e for name, e in errors.items() if not e < TOLERANCE[np.dtype(dtype).name]}

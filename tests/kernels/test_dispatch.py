@@ -77,7 +77,16 @@ def test_the_check_runs_once_and_outside_the_trace(tpu_present, monkeypatch):
 
 
 def test_the_precise_kernel_has_a_verdict_of_its_own(tpu_present, monkeypatch):
-    monkeypatch.setattr(self_check, "find_failure", lambda *case: "wrong" if case[-1] else None)
+    monkeypatch.setattr(self_check, "find_failure", lambda *case: "wrong" if case[-2] else None)
     assert choose_taylor(Q, V).implementation == "tpu"
     with pytest.warns(UserWarning, match="failed its self-check"):
         assert choose_taylor(Q, V, precise=True).implementation == "xla"
+
+
+def test_auto_says_once_that_a_feature_width_is_not_fused(monkeypatch, recwarn):
+    monkeypatch.setattr(dispatch, "target_chip", lambda: dispatch.Chip("tpu", "TPU v5 lite", False))
+    api.TAYLOR.warned.clear()
+    names = [choose_taylor(Q.update(shape=(1, 8, 2, n)), V)[0] for n in (8, 24, 32, 48, 48)]
+    assert names == ["tpu", "tpu", "tpu", "xla", "xla"]
+    (warning,) = recwarn
+    assert "width 8, 16, 24 or 32" in str(warning.message)

@@ -12,7 +12,15 @@ from pallas_kernels.core.comparison import random_like
 from pallas_kernels.errors import UserError
 from pallas_kernels.linear.api import LINEAR, LinearState
 from pallas_kernels.linear.chunk import invert_by_doubling
-from tests.kernels.backends import TOLERANCE, assert_close, case, options, random_segments
+from tests.kernels.backends import (
+    assert_close,
+    assert_within_tolerance,
+    both_passes,
+    case,
+    options,
+    random_segments,
+    recurrence_errors,
+)
 
 PORTABLE = [case("reference", "float32"), case("xla", "float32"), case("xla", "bfloat16")]
 FUSED = [
@@ -57,35 +65,13 @@ def in_pieces(inputs, ids, cuts=(), **keywords):
     return {"out": jnp.concatenate(outs, axis=1), "memory": state.memory}
 
 
-@functools.cache
-def both_passes(function, **keywords):
-    def run(inputs, ids, cotangents):
-        results, pullback = jax.vjp(lambda x: function(x, ids, **keywords), inputs)
-        (gradients,) = pullback(cotangents)
-        return results | {f"d_{name}": x for name, x in gradients.items()}
-
-    return jax.jit(run)
-
-
 def errors(inputs, ids, **keywords):
-    """Of each result and each gradient apart, as a share of its largest value."""
-    cotangents = random_like({"out": inputs["v"], "memory": inputs["memory"]}, seed=1)
-    got = both_passes(in_pieces, **keywords)(inputs, ids, cotangents)
-    assert got["out"].dtype == inputs["v"].dtype and got["memory"].dtype == jnp.float32
-    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        inputs, cotangents = jax.tree.map(lambda x: np.asarray(x, float), (inputs, cotangents))
-        want = jax.tree.map(np.asarray, both_passes(recurrence)(inputs, ids, cotangents))
-    assert want["out"].dtype == np.float64
-    return {
-        # Below float32's least number, zero is the right answer.
-        name: np.abs(np.asarray(got[name], float) - x).max() / max(np.abs(x).max(), 1e-30)
-        for name, x in want.items()
-    }
+    results = {"out": inputs["v"], "memory": inputs["memory"]}
+    return recurrence_errors(in_pieces, recurrence, inputs, ids, results, **keywords)
 
 
 def assert_right(inputs, ids, **keywords):
-    tolerance = TOLERANCE[inputs["v"].dtype.name]
-    assert not {n: e for n, e in errors(inputs, ids, **keywords).items() if not e < tolerance}
+    assert_within_tolerance(errors(inputs, ids, **keywords), inputs["v"].dtype)
 
 
 def sample(dtype, gate, delta, *, batch=1, length=LENGTH, heads=1, dims=(64, 24), kind="plain"):

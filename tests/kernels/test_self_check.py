@@ -9,6 +9,12 @@ import numpy as np
 import pytest
 
 from pallas_kernels.core import comparison, dispatch
+from pallas_kernels.linear import reference as linear_reference
+from pallas_kernels.linear import self_check as linear_check
+from pallas_kernels.linear.api import LINEAR
+from pallas_kernels.selective import reference as selective_reference
+from pallas_kernels.selective import self_check as selective_check
+from pallas_kernels.selective.api import SELECTIVE
 from pallas_kernels.taylor import reference as taylor_reference
 from pallas_kernels.taylor import self_check as taylor_check
 from pallas_kernels.taylor.api import TAYLOR
@@ -36,8 +42,8 @@ def failures(errors):
     return {name for name, error in errors.items() if not error < comparison.TOLERANCE["bfloat16"]}
 
 
-def taylor_failures(precise=False):
-    case = 4, 8, "bfloat16", precise
+def taylor_failures(precise=False, gated=False):
+    case = 4, 8, "bfloat16", precise, gated
     return failures(
         taylor_check.measure_errors("tpu", "reference", *case, interpret=True, length=LENGTH)
     )
@@ -135,6 +141,50 @@ def test_a_windows_late_gradient_and_missed_reset_are_found(plant):
     assert "out, in a call with state" in found(plain=False)
 
 
+def test_a_forget_gate_without_gradient_is_named(plant):
+    def attend(*inputs, **options):
+        *rest, gate = inputs
+        return taylor_reference.attend(*rest, jax.lax.stop_gradient(gate))
+
+    plant(TAYLOR, attend=attend)
+    found = taylor_failures(gated=True)
+    assert found and all(name.startswith("the gradient of log_decay") for name in found)
+
+
+def test_a_wrong_gradient_of_the_strength_and_a_decode_that_never_forgets_are_named(plant):
+    def attend(q, k, v, memory, gate, strength, **_):
+        strength = scale_gradient(strength[..., None], 0.9, start=LENGTH - 20)[..., 0]
+        return linear_reference.attend(q, k, v, memory, gate, strength)
+
+    def decode(q, k, v, memory, gate, strength, **_):
+        return linear_reference.attend(q, k, v, memory, 0 * gate, strength)
+
+    plant(LINEAR, attend=attend, decode=decode)
+    case = 4, 8, "bfloat16", True
+    errors = linear_check.measure_errors("tpu", "reference", *case, interpret=True, length=LENGTH)
+    assert failures(errors) == {
+        name
+        for result in ("out", "the new memory")
+        for name in (
+            f"the gradient of strength through {result}, in a call with state",
+            f"{result} without gradients, in decoding",
+        )
+    }
+
+
+def test_one_block_of_a_scan_that_misses_resets_is_found(plant):
+    def scan(tokens, a, states, **_):
+        right, last = selective_reference.scan(tokens, a, states)
+        wrong, _ = selective_reference.scan(tokens._replace(forget=0 * tokens.forget), a, states)
+        return right.at[..., -32:].set(wrong[..., -32:]), last
+
+    plant(SELECTIVE, scan=scan)
+    case = 2, "bfloat16"
+    errors = selective_check.measure_errors("tpu", "reference", *case, interpret=True, length=140)
+    assert "out, in a call with state" in failures(errors)
+    assert not any("plain" in name for name in failures(errors))
+
+
 @pytest.mark.parametrize("factor", [0, 1.2, np.nan])
 def test_large_values_do_not_hide_one_wrong_small_token(factor):
     want = np.ones((2, 100, 2, 4))
@@ -148,13 +198,19 @@ def test_large_values_do_not_hide_one_wrong_small_token(factor):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "operation, name, flag",
-    [(TAYLOR, "tpu", False), (TAYLOR, "hopper", False), (WINDOW, "tpu", False)],
-    ids=["taylor-tpu", "taylor-hopper", "window-tpu"],
+    "operation, name, case",
+    [
+        pytest.param(TAYLOR, "tpu", (16, 16, "bfloat16", False), id="taylor-tpu"),
+        pytest.param(TAYLOR, "hopper", (16, 16, "bfloat16", False), id="taylor-hopper"),
+        pytest.param(TAYLOR, "tpu", (16, 16, "bfloat16", False, True), id="gated-taylor-tpu"),
+        pytest.param(WINDOW, "tpu", (16, 16, "bfloat16", False), id="window-tpu"),
+        pytest.param(LINEAR, "tpu", (64, 64, "bfloat16", True), id="delta-rule-tpu"),
+        pytest.param(SELECTIVE, "tpu", (8, "bfloat16"), id="selective-tpu"),
+    ],
 )
-def test_honest_kernels_pass_with_a_margin(operation, name, flag):
+def test_honest_kernels_pass_with_a_margin(operation, name, case):
     interpret = options(operation, name).get("interpret", False)
     errors = operation.load("self_check").measure_errors(
-        name, "xla", 16, 16, "bfloat16", flag, interpret=interpret, length=LENGTH
+        name, "xla", *case, interpret=interpret, length=LENGTH
     )
     assert comparison.worst(errors)[1] < comparison.TOLERANCE["bfloat16"] / 2

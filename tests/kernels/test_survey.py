@@ -11,6 +11,7 @@ from based_jax.cli.main import main
 from pallas_kernels.tools import survey
 from pallas_kernels.tools.diagnosis import Kernel
 from pallas_kernels.tools.isolation import JobLost, Worker
+from pallas_kernels.tools.subjects import SUBJECTS
 
 
 class StandIn(Kernel):
@@ -76,7 +77,7 @@ def test_the_report_checks_and_times_real_kernels(tmp_path):
     path = tmp_path / "report.json"
     assert main(["doctor", f"--report={path}", "--width=16", "--seconds=1000"]) == 0
     rows = json.loads(path.read_text())["kernels"]
-    assert {row["operation"] for row in rows} >= {"taylor", "window", "window with state"}
+    assert {row["operation"] for row in rows} == set(SUBJECTS) - {"precise taylor"}
     assert all(
         row["error"] > 0 and row["forward_ms"] > 0 and row["gradient_ms"] > 0 for row in rows
     )
@@ -90,7 +91,7 @@ def test_check_gpu_goes_on_after_a_stage_dies(tmp_path, pytestconfig):
     environment = os.environ | {"PYTHON": str(python)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     statuses = dict(line.split() for line in done.stdout.splitlines()[1:])
-    assert list(statuses)[:3] == ["doctor", "headline", "training"]
+    assert list(statuses)[:4] == ["doctor", "headline", "delta-rule", "training"]
     assert {name for name, status in statuses.items() if status != "0"} == {
         "doctor",
         "tests-hopper",

@@ -37,6 +37,8 @@ from tests.model.small import CONFIG
         mixers.GatedDeltaNetConfig(heads=1, key_dim=64),
         mixers.ScalarDecayConfig(heads=1, key_dim=128),
         mixers.LinearConfig(heads=1, feature_dim=64),
+        mixers.MambaConfig(state_dim=8, expansion=8),
+        mixers.GatedTaylorConfig(heads=1, feature_dim=8),
     ],
     ids=lambda config: type(config).__name__,
 )
@@ -115,4 +117,21 @@ def test_a_mixer_gives_one_devices_numbers_on_a_split_sequence(name):
     mixer = build(name)
     want = run()
     with jax.set_mesh(make_mesh(MeshConfig(data=1, sequence=8))):
+        assert_close(run(), want, 1e-4)
+
+
+@pytest.mark.sharded
+@pytest.mark.parametrize("mesh", [{"data": 2, "tensor": 4}, {"data": 1, "sequence": 8}], ids=str)
+def test_mamba_gives_one_devices_numbers_on_a_mesh(mesh):
+    (x, cotangent), ids = normal(0, *[(2, 32, WIDTH)] * 2), random_segments(0, 2, 32)
+
+    def run():
+        def mix(mixer, x):
+            return mixer(constrain(x, "batch", "time"), segment_ids=ids)[0]
+
+        return jax.jit(lambda *args: with_gradients(mix, args, cotangent))(mixer, x)
+
+    mixer = build("mamba")
+    want = run()
+    with jax.set_mesh(make_mesh(MeshConfig(**mesh))):
         assert_close(run(), want, 1e-4)

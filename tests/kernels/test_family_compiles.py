@@ -1,0 +1,64 @@
+"""The gated kernels and the selective scan, through the compilers, with no device."""
+
+import jax
+import pytest
+
+from pallas_kernels.core.dispatch import OLDEST_JAX_FOR_FUSED
+
+if jax.__version_info__ < OLDEST_JAX_FOR_FUSED:
+    pytest.skip("fused kernels need a newer JAX", allow_module_level=True)
+
+from benchmarks.kernel_report import linear, selective, taylor
+from benchmarks.kernel_report.triton import compiled_kernels
+from pallas_kernels.tools.targets import compile_for
+
+# Each is a back end's programs, for both passes and for decoding.
+FAMILY = {
+    "delta rule 128": lambda backend: linear.programs(backend, 128, 128, delta=True),
+    "delta rule 64": lambda backend: linear.programs(backend, 64, 64, delta=True),
+    "linear 128": lambda backend: linear.programs(backend, 128, 128, delta=False),
+    "linear 64": lambda backend: linear.programs(backend, 64, 65, delta=False),
+    "selective": selective.programs,
+    "gated taylor 16": lambda backend: taylor.programs(backend, 112, gate=True),
+    "taylor 8": lambda backend: taylor.programs(backend, 64, dim=8),
+    "gated taylor 24": lambda backend: taylor.programs(backend, 64, dim=24, gate=True),
+    "taylor 32": lambda backend: taylor.programs(backend, 64, dim=32),
+}
+# The most that a block gets. An Ampere's figure is that of the smallest, sm_86.
+SHARED_BYTES = {"a100": 99 * 1024, "h100": 227 * 1024}
+
+
+@pytest.mark.parametrize("name", FAMILY)
+def test_tpu_kernels_lower_to_mosaic(name):
+    chip = jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu")
+    mesh = jax.sharding.AbstractMesh((1,), ("x",), abstract_device=chip)
+    with jax.sharding.use_abstract_mesh(mesh):
+        lowered = [
+            jax.jit(function).trace(*arguments).lower(lowering_platforms=("tpu",))
+            for function, arguments in FAMILY[name]("tpu")
+        ]
+    calls = [program.as_text().count("@tpu_custom_call") for program in lowered]
+    assert calls == [3 if "taylor" in name else 2, 1]
+
+
+@pytest.mark.compilers
+@pytest.mark.libtpu
+@pytest.mark.parametrize("target", ["v5e:2x2", "v5p:2x2x1", "v6e:2x2"])
+@pytest.mark.parametrize("name", FAMILY)
+def test_tpu_kernels_compile(name, target):
+    for function, arguments in FAMILY[name]("tpu"):
+        assert "tpu_custom_call" in compile_for(target, function, *arguments).as_text()
+
+
+@pytest.mark.compilers
+@pytest.mark.triton
+@pytest.mark.parametrize("target", SHARED_BYTES)
+@pytest.mark.parametrize("name", FAMILY)
+def test_triton_kernels_fit_the_chip(name, target):
+    *chunked, decode = compiled_kernels(target, *FAMILY[name]("triton"))
+    assert decode.name.endswith("decode")
+    for kernel in *chunked, decode:
+        assert kernel.spill_bytes == 0, kernel
+        assert kernel.shared_bytes <= SHARED_BYTES[target], kernel
+    # Each entry of the scan's state has a decay of its own, so it has no matrix products.
+    assert {kernel.matrix_instructions > 0 for kernel in chunked} == {name != "selective"}
