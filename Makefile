@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 ON_OLDEST_PYTHON ?= tests/test_formats.py tests/test_fuzz.py tests/config \
 	tests/data/test_saved_files.py tests/pretrained/test_golden.py
 
-.PHONY: demo install test test-slow test-sharded test-bucket test-compilers test-oldest-compilers test-wheel lint
+.PHONY: demo install test test-slow test-sharded test-bucket test-compilers test-oldest-compilers test-wheel test-peers lint
 
 demo: install
 	$(BIN)/based train --config=demo --workdir=runs/demo
@@ -62,6 +62,15 @@ test-wheel: $(UV)
 	"$(PYTHON)" -m venv --clear .venv-pip
 	.venv-pip/bin/pip install --quiet --no-compile dist/*.whl
 	scripts/check-wheel .venv-pip
+
+# Beside transformers and flash-linear-attention. PIP_EXTRA_INDEX_URL may name an index with
+# PyTorch's CPU build, which is far smaller than PyPI's.
+test-peers: $(UV)
+	$(UV) venv --quiet --allow-existing --seed --python 3.11 .venv-peers
+	.venv-peers/bin/pip install --quiet torch==2.13.0
+	$(UV) pip install --quiet --python .venv-peers -e . transformers==5.27.1 einops pytest
+	$(UV) pip install --quiet --python .venv-peers --no-deps --target .venv-peers/fla fla-core==0.6.2
+	FLA_ROOT=.venv-peers/fla .venv-peers/bin/pytest -m peers tests/peers
 
 lint: install
 	$(BIN)/ruff check

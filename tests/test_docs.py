@@ -29,6 +29,7 @@ def run_examples(page, folder):
         "python.md",
         "checking.md",
         "reuse.md",
+        "gated-kernels.md",
         pytest.param("own-mixer.md", marks=pytest.mark.sharded),
         pytest.param("reuse.md", marks=pytest.mark.sharded, id="on eight devices"),
     ],
