@@ -21,7 +21,7 @@ from benchmarks.throughput.timing import Contender, Row, compile_measured
 from pallas_kernels.core.precision import relative_error
 
 ERROR_TOKENS = 80
-MAMBA = "Mamba (unfused)"
+MAMBA = "Mamba"
 
 
 def rivals(size: str) -> dict[str, ModelConfig]:

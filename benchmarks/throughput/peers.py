@@ -55,8 +55,12 @@ def _tokamax_delta_rule(*inputs: jax.Array) -> jax.Array:
     from tokamax._src.ops.kda.api import kimi_delta_attention  # It has no public name yet.
 
     q, k, v, log_decay, strength = (jnp.moveaxis(x, 2, 0) for x in inputs)
-    options = {"scale": 1.0, "per_channel_gate": False, "implementation": "xla_chunked"}
-    out, _ = kimi_delta_attention(q, k, v, log_decay[..., None], strength, **options)
+    # Its chunked form takes only a gate for each channel, which it makes as -sigmoid(gate).
+    gate = jnp.broadcast_to(jax.scipy.special.logit(-log_decay)[..., None], k.shape)
+    options = {"use_gate_in_kernel": True, "lower_bound": -1.0, "a_log": jnp.zeros(len(q))}
+    out, _ = kimi_delta_attention(
+        q, k, v, gate, strength, scale=1.0, implementation="xla_chunked", **options
+    )
     return jnp.moveaxis(out, 0, 2)
 
 

@@ -24,6 +24,8 @@ FAMILY = {
     "gated taylor 24": lambda backend: taylor.programs(backend, 64, dim=24, gate=True),
     "taylor 32": lambda backend: taylor.programs(backend, 64, dim=32),
 }
+# Each takes up to a minute, so the chips take turns. `benchmarks.kernel_report` compiles for both.
+ON_GPUS = ["h100", "a100", "h100", "a100", "a100", "a100", "h100", "a100", "h100"]
 # The most that a block gets. An Ampere's figure is that of the smallest, sm_86.
 SHARED_BYTES = {"a100": 99 * 1024, "h100": 227 * 1024}
 
@@ -52,8 +54,9 @@ def test_tpu_kernels_compile(name, target):
 
 @pytest.mark.compilers
 @pytest.mark.triton
-@pytest.mark.parametrize("target", SHARED_BYTES)
-@pytest.mark.parametrize("name", FAMILY)
+@pytest.mark.parametrize(
+    "name, target", [*zip(FAMILY, ON_GPUS, strict=True), ("delta rule 128", "a100")]
+)
 def test_triton_kernels_fit_the_chip(name, target):
     *chunked, decode = compiled_kernels(target, *FAMILY[name]("triton"))
     assert decode.name.endswith("decode")

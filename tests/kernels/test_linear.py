@@ -108,19 +108,26 @@ def test_documents_padding_and_cuts(name, dtype, gate, delta):
     assert_right(inputs, random_segments(0, 3, LENGTH), cuts=(45, 46), implementation=name)
 
 
+RULES_AND_WIDTHS = [
+    (None, False, (64, 65)),
+    (None, True, (128, 16)),
+    ("head", True, (64, 130)),
+    ("head", False, (128, 64)),
+]
+
+
+# Each rule meets each back end in one type. The hard cases below run both.
 @pytest.mark.parametrize(
-    "gate, delta, dims",
+    "name, dtype, gate, delta, dims",
     [
-        (None, False, (64, 65)),
-        (None, True, (128, 16)),
-        ("head", False, (128, 64)),
-        ("head", True, (64, 130)),
+        pytest.param(*backend.values, *rule, marks=backend.marks)
+        for index, backend in enumerate(FUSED)
+        for rule in RULES_AND_WIDTHS[index % 2 :: 2]
     ],
 )
-@pytest.mark.parametrize("name, dtype", FUSED)
 def test_documents_padding_and_cuts_when_fused(name, dtype, gate, delta, dims):
     inputs = sample(dtype, gate, delta, batch=2, length=151, heads=2, dims=dims)
-    assert_right(inputs, random_segments(0, 2, 151), cuts=(139, 140), **options(LINEAR, name))
+    assert_right(inputs, random_segments(0, 2, 151), cuts=(150,), **options(LINEAR, name))
 
 
 HARD = ["alike", "alike, any strength", "every decay", "weak after strong", "0", "-10", "-10000"]

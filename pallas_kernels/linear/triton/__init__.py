@@ -55,7 +55,8 @@ def attend(
     operand = operand or ("bf16" if v.dtype == jnp.bfloat16 else "fp32")
     # The largest tiles that do not spill.
     chunk = chunk or (64 if operand != "fp32" or interpret else 32 if v.dtype.itemsize == 2 else 16)
-    strip = strip or (32 if q.shape[-1] == 128 and operand != "fp32" or interpret else 16)
+    narrow = operand == "fp32" or (q.shape[-1] == 64 and strength is not None)
+    strip = strip or (16 if narrow and not interpret else 32)
     plan = _plan(q, v, strength, chunk, strip, operand)
     return _attend(plan, interpret, q, k, v, memory, gate, strength)
 

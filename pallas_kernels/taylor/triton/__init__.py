@@ -137,7 +137,8 @@ def _default_tile(q: jax.Array, v: jax.Array, gated: bool, interpret: bool) -> t
         return 64, 64
     longest = CHUNK[v.dtype.name]
     if q.shape[-1] > 16:
-        return min(longest, 32), 16
+        widest_on_hopper = q.shape[-1] == 32 and target_chip().family == "hopper"
+        return min(longest, 16 if widest_on_hopper else 32), 16
     # On Ampere, walks with a gate or over a single strip spill at a chunk of 64.
     spills = (gated or v.shape[-1] <= 64) and target_chip().family == "gpu"
     return min(longest, 32 if spills else 64), 64
