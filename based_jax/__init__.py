@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from based_jax.checkpoints.loading import load, load_tokenizer
     from based_jax.checkpoints.saving import save
     from based_jax.config.loading import load_config
+    from based_jax.context.api import Context
     from based_jax.description import describe
     from based_jax.evaluation.api import evaluate
     from based_jax.inference.generation import generate
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from based_jax.training.loop import train
 
 __all__ = [
+    "Context",
     "LanguageModel",
     "Mixer",
     "ModelConfig",
@@ -51,6 +53,7 @@ __getattr__, __dir__ = lazy.exports(
         "checkpoints.loading": ["load", "load_tokenizer"],
         "checkpoints.saving": ["save"],
         "config.loading": ["load_config"],
+        "context.api": ["Context"],
         "evaluation.api": ["evaluate"],
         "inference.generation": ["generate"],
         "mixers.base": ["Mixer"],

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from etils import epath
 
-from based_jax.checkpoints.torch_archive import read_torch_archive
+from based_jax.checkpoints.torch_archive import archived_tensors
 from based_jax.data.sources import open_source
 from based_jax.data.tokenizers import ByteTokenizer
 from pallas_kernels.errors import UserError
@@ -104,6 +104,10 @@ def archive_with(index):
         for name in old.namelist():
             new.writestr(name, index if name.endswith("data.pkl") else old.read(name))
     return buffer.getvalue()
+
+
+def read_torch_archive(path):
+    return {name: tensor.read() for name, tensor in archived_tensors(path).items()}
 
 
 @pytest.mark.parametrize("part", ["directory", "pickle"])

@@ -1,9 +1,13 @@
 """Our weights for others: safetensors, a config and a tokenizer."""
 
+import json
 import os
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from etils import epath
 from jax.experimental import multihost_utils
 
 from based_jax.checkpoints.files import CheckpointFiles
@@ -30,14 +34,8 @@ def export(
     data: DataConfig,
     output: str | os.PathLike,
 ) -> None:
-    """Writes a folder that `load` reads. config.json comes last, so a partial one is not read."""
+    """Writes a folder that `load` reads."""
     folder = storage.resolve(output)
-    weights = {
-        name: np.asarray(
-            w if w.is_fully_addressable else multihost_utils.process_allgather(w, True)
-        )
-        for name, w in weights_of(model).items()
-    }
     fields = to_fields(model.config.with_kernels("auto"))
     reading = {key: value for key, value in to_fields(data).items() if key in DATA_KEYS}
     fine_tuning = {
@@ -47,10 +45,32 @@ def export(
         "train": {"steps": 1000, "batch_size": 8, "init_from": str(folder)},
     }
     files = {
-        "model.safetensors": safetensors.numpy.save(weights),
+        "model.safetensors": safetensors.numpy.save(gathered(model)),
         tokenizers.FILE_NAME: tokenizer.to_json().encode(),
         "finetune.yaml": to_yaml(fine_tuning).encode(),
     }
+
+    manifest = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "model": fields,
+        "data": reading,
+    }
+    write_folder(folder, files, manifest)
+
+
+def gathered(model: LanguageModel) -> dict[str, np.ndarray]:
+    return {name: whole(weight) for name, weight in weights_of(model).items()}
+
+
+def whole(x: Any) -> np.ndarray:
+    """On every host."""
+    spread = not getattr(x, "is_fully_addressable", True)
+    return np.asarray(multihost_utils.process_allgather(x, True) if spread else x)
+
+
+def write_folder(folder: epath.Path, files: Mapping[str, bytes], config: dict[str, Any]) -> None:
+    """Replaces no file of anyone else's. config.json comes last, so a part is never read."""
 
     def write() -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -62,8 +82,8 @@ def export(
         storage.write_manifest(folder / UNFINISHED, FORMAT, FORMAT_VERSION, {})
         for name, content in files.items():
             storage.write_atomically(folder / name, content)
-        manifest = {"model": fields, "data": reading}
-        storage.write_manifest(folder / "config.json", FORMAT, FORMAT_VERSION, manifest)
+        text = json.dumps(storage.finite(config), indent=2) + "\n"
+        storage.write_atomically(folder / "config.json", text)
         (folder / UNFINISHED).unlink()
 
     hosts.on_first(write)

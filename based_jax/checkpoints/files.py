@@ -3,17 +3,13 @@
 import functools
 import itertools
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Teaches NumPy, and so safetensors, about bfloat16.
-import numpy as np
-import safetensors.numpy
 from etils import epath
 
-from based_jax.checkpoints.torch_archive import read_torch_archive
+from based_jax.checkpoints.tensors import Safetensors, Tensor
+from based_jax.checkpoints.torch_archive import archived_tensors
 from based_jax.system import hub, storage, terminal
 from pallas_kernels.errors import UserError
 
@@ -53,8 +49,11 @@ class CheckpointFiles:
             )
         return storage.read_json(path)
 
-    def tensors(self) -> dict[str, np.ndarray]:
-        readers = {"model.safetensors": _read_safetensors, "pytorch_model.bin": read_torch_archive}
+    def tensors(self) -> dict[str, Tensor]:
+        readers = {
+            "model.safetensors": lambda path: Safetensors(path).tensors(),
+            "pytorch_model.bin": archived_tensors,
+        }
         unreachable = None
         for (name, read), index in itertools.product(readers.items(), ("", ".index.json")):
             try:
@@ -78,16 +77,3 @@ class CheckpointFiles:
             if path is None:
                 raise UserError(f"{self.source} lacks its shard {name}; download it again")
             yield path
-
-
-def _read_safetensors(path: epath.Path) -> dict[str, np.ndarray]:
-    try:
-        if not storage.is_remote(path):
-            return safetensors.numpy.load_file(os.fspath(path))
-        # The library reads bfloat16 from a file, but not from bytes.
-        with path.open("rb") as remote, tempfile.NamedTemporaryFile() as local:
-            shutil.copyfileobj(remote, local, 1 << 26)  # type: ignore[misc]
-            local.flush()
-            return safetensors.numpy.load_file(local.name)
-    except (safetensors.SafetensorError, TypeError, KeyError) as error:
-        raise UserError(f"{path} is not whole safetensors ({error}); download it again") from None

@@ -1,6 +1,7 @@
 """Models and tokenizers from wherever they are stored."""
 
 import dataclasses
+import functools
 import os
 import weakref
 import zlib
@@ -13,8 +14,8 @@ from jax.sharding import Mesh
 
 from based_jax.checkpoints import export
 from based_jax.checkpoints.files import CheckpointFiles
-from based_jax.checkpoints.formats import based_authors, llama, mamba
-from based_jax.checkpoints.formats.conversion import Settings, Tensors
+from based_jax.checkpoints.formats import authors_mamba, catalogue
+from based_jax.checkpoints.formats.settings import Settings
 from based_jax.config.schema import Config, DataConfig
 from based_jax.data import tokenizers
 from based_jax.model.config import ModelConfig
@@ -64,7 +65,7 @@ def of_run(model: LanguageModel, config: Config, folder: os.PathLike) -> Stored:
 def load(
     source: Source, *, dtype: ComputeType | None = None, mesh: Mesh | None = None
 ) -> LanguageModel:
-    """Loads a run, an export, the BASED authors' models or a Llama, by folder or hub id.
+    """Loads a run, an export, or a model of a foreign family that we know, by folder or hub id.
 
     Args:
         dtype: the type to compute in. By default ours keep their own, and others get float32.
@@ -102,7 +103,7 @@ def _uses_gpt2s_tokenizer(files: CheckpointFiles) -> bool:
         return False
     fields = files.config()
     if "ssm_cfg" in fields:
-        return mamba.is_the_authors(Settings(fields, files.source))
+        return authors_mamba.is_the_authors(Settings(fields, files.source))
     return "format" not in fields and fields.get("model_type", "gpt2") == "gpt2"
 
 
@@ -141,7 +142,10 @@ def model_config(source: Source) -> ModelConfig:
         from based_jax.checkpoints.run_folder import RunFolder
 
         return RunFolder(files.folder).read_config().model.with_kernels("auto")
-    return (export.read_config if "format" in files.config() else _convert)(files)[0]
+    if "format" in files.config():
+        return export.read_config(files)[0]
+    family, config = catalogue.recognise(files.config(), files.source)
+    return family.as_stored(config, files.tensors)
 
 
 def _is_run(files: CheckpointFiles) -> bool:
@@ -152,36 +156,23 @@ def _load(files: CheckpointFiles, dtype: ComputeType | None, mesh: Mesh) -> Stor
     if _is_run(files):
         return _load_run(files, dtype, mesh)
     if "format" in files.config():
-        (config, data), weights = export.read_config(files), files.tensors()
+        config, data = export.read_config(files)
+        blueprint = Blueprint(dataclasses.replace(config, dtype=dtype or config.dtype))
+        blueprint.check(stored := files.tensors(), files.source)
+        largest_first = sorted(stored, key=lambda name: -blueprint.shapes[name].size)
+        weights: Any = ((name, stored[name].read()) for name in largest_first)
     else:
-        (config, weights), data = _convert(files), DataConfig()
-    blueprint = Blueprint(dataclasses.replace(config, dtype=dtype or config.dtype))
-    blueprint.check(weights, files.source)
-    placed = {n: _place(weights.pop(n), like) for n, like in blueprint.abstract(mesh).items()}
+        family, config = catalogue.recognise(files.config(), files.source)
+        config, data = (
+            family.as_stored(config, fetch := functools.cache(files.tensors)),
+            DataConfig(),
+        )
+        blueprint = Blueprint(dataclasses.replace(config, dtype=dtype or config.dtype))
+        weights = family.weights.read(fetch(), blueprint, files.source)
+    wanted = blueprint.abstract(mesh)
+    placed = {name: _place(array, wanted[name]) for name, array in weights}
     source = files.source if files.on_hub else str(files.folder)
     return Stored(blueprint.build(placed), data, None, source)
-
-
-def _convert(files: CheckpointFiles) -> tuple[ModelConfig, dict[str, np.ndarray]]:
-    fields = files.config()
-    settings = Settings(fields, files.source)
-    kind = settings.get("model_type", str, None)
-    if kind == "llama":
-        convert = llama.convert
-    elif kind in ("gpt2", None) and fields.keys() & {"ssm_cfg", "rms_norm"}:
-        convert = mamba.convert if "ssm_cfg" in fields else based_authors.convert
-    else:
-        name = "GPT-2's own architecture" if kind == "gpt2" else f"model_type={kind!r}"
-        raise UserError(
-            f"{files.source}: {name} is not implemented; give a model in the Llama format, "
-            "one of the BASED authors', or a run or an export of ours"
-        )
-    # The authors' trainer stored its own counters beside the model.
-    arrays = {k.removeprefix("model."): x for k, x in files.tensors().items() if "metrics" not in k}
-    tensors = Tensors(arrays, files.source)
-    converted = convert(settings, tensors)
-    tensors.refuse_leftovers()
-    return converted
 
 
 def _load_run(files: CheckpointFiles, dtype: ComputeType | None, mesh: Mesh) -> Stored:
@@ -202,4 +193,4 @@ def _load_run(files: CheckpointFiles, dtype: ComputeType | None, mesh: Mesh) -> 
 def _place(array: np.ndarray, like: Any) -> jax.Array:
     return jax.make_array_from_callback(
         array.shape, like.sharding, lambda index: np.asarray(array[index], like.dtype, order="C")
-    )
+    ).block_until_ready()

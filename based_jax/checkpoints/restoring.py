@@ -15,12 +15,11 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from based_jax.checkpoints import damage
+from based_jax.checkpoints.checksums import Arrays, checksums
 from based_jax.checkpoints.damage import Damaged
 from based_jax.system import hosts, runtime, storage, terminal
 from pallas_kernels.errors import UserError
 
-Arrays = dict[str, dict[str, Any]]
-"""Named items, each a flat dict of arrays, so that the weights can be read alone."""
 Wanted = Arrays | Callable[[dict[str, Any]], Arrays]
 """The arrays to read, as shapes with shardings; or what gives them from a checkpoint's notes."""
 
@@ -107,13 +106,6 @@ def set_aside(folder: epath.Path, after: int) -> None:
         storage.move(folder / str(step), folder.parent / "damaged" / f"{step}-{time.time_ns()}")
 
 
-def checksums(arrays: Arrays) -> tuple[dict[str, dict[str, int]], Arrays]:
-    """Each array's bits summed modulo 2^32, the same on any mesh, and whether it is finite."""
-    with jax.set_mesh(None):
-        sums, finite = jax.device_get(_inspect(arrays))
-    return jax.tree.map(int, sums), finite
-
-
 def layout(arrays: Arrays) -> Arrays:
     """Each array's shape and type, for the notes."""
     return jax.tree.map(lambda x: [list(x.shape), jnp.dtype(x.dtype).name], arrays)
@@ -171,17 +163,3 @@ def _handler() -> ocp.StandardCheckpointHandler:
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(me, {me}, f"restore-{me}")
     return ocp.StandardCheckpointHandler(multiprocessing_options=alone)
-
-
-@jax.jit
-def _inspect(arrays: Arrays) -> tuple[Arrays, Arrays]:
-    sums = jax.tree.map(lambda x: _bits(x).sum(dtype=jnp.uint32), arrays)
-    return sums, jax.tree.map(lambda x: jnp.isfinite(x).all(), arrays)
-
-
-def _bits(x: jax.Array) -> jax.Array:
-    if jnp.iscomplexobj(x):
-        x = jnp.stack([x.real, x.imag])
-    if x.dtype == bool:
-        return x
-    return jax.lax.bitcast_convert_type(x, f"uint{8 * min(4, x.dtype.itemsize)}")

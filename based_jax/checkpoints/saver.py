@@ -11,7 +11,8 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from based_jax.checkpoints import damage, restoring
-from based_jax.checkpoints.restoring import Arrays, Diverged
+from based_jax.checkpoints.checksums import Arrays, checksums
+from based_jax.checkpoints.restoring import Diverged
 from based_jax.system import hosts, storage
 from pallas_kernels.errors import UserError
 
@@ -35,7 +36,7 @@ class Saver:
         self, step: int, arrays: Arrays, notes: dict[str, Any], trained: Collection[str]
     ) -> None:
         """Refuses `trained` weights, or their moments, that are not finite."""
-        sums, finite = restoring.checksums(arrays)
+        sums, finite = checksums(arrays)
         if not all(ok for item in finite.values() for name, ok in item.items() if name in trained):
             raise Diverged(
                 step,

@@ -1,8 +1,11 @@
 """`save`: a model in memory, as an export."""
 
 import os
+from typing import Any, Literal
 
 from based_jax.checkpoints.export import export
+from based_jax.checkpoints.foreign_export import export_foreign
+from based_jax.checkpoints.formats import catalogue
 from based_jax.checkpoints.loading import Source, Stored, load_tokenizer, origin_of
 from based_jax.data import tokenizers
 from based_jax.data.tokenizers import Tokenizer
@@ -13,17 +16,40 @@ from pallas_kernels.errors import UserError
 
 
 def save(
-    model: LanguageModel, folder: Source, *, tokenizer: Tokenizer | Source | None = None
+    model: LanguageModel,
+    folder: Source,
+    *,
+    tokenizer: Tokenizer | Source | None = None,
+    format: Literal["ours", "transformers", "authors"] = "ours",
 ) -> None:
     """Writes a new folder that `load` and every command read. Every host must call it.
 
     Args:
         tokenizer: one from `load_tokenizer`, or whatever that takes. By default it is the model's
             own, if `train` or `load` gave the model.
+        format: `transformers` or `authors` writes what that library, or the BASED authors' code,
+            loads. A model that it cannot express is refused.
     """
     Blueprint.of(model)
-    stored = origin_of(model)
-    export(model, tokenizer_for(stored, tokenizer), stored.data, folder)
+    write(origin_of(model), folder, tokenizer, format)
+
+
+def write(
+    stored: Stored, folder: Source, tokenizer: Tokenizer | Source | None, format: Any
+) -> None:
+    if format == "ours":
+        return export(stored.model, tokenizer_for(stored, tokenizer), stored.data, folder)
+    if format not in catalogue.BY_FORMAT:
+        raise UserError(f"format must be ours, transformers or authors, not {format!r}")
+    family, fields = catalogue.express(stored.model.config, format)
+    try:
+        chosen = tokenizer_for(stored, tokenizer)
+    except UserError as error:
+        if tokenizer is not None:
+            raise
+        terminal.warn(f"the export will have no tokenizer: {str(error).partition(';')[0]}.")
+        chosen = None
+    export_foreign(stored, chosen, folder, family, fields)
 
 
 def tokenizer_for(stored: Stored, given: Tokenizer | Source | None) -> Tokenizer:

@@ -5,16 +5,18 @@ below, each of which stands for plain data here.
 """
 
 import collections
+import contextlib
 import math
 import pickle
 import zipfile
-from collections.abc import Callable
-from typing import IO, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 from etils import epath
 
+from based_jax.checkpoints.tensors import Tensor
 from pallas_kernels.errors import UserError
 
 MAX_PICKLE_BYTES, MAX_TUPLE = 16 << 20, 32
@@ -81,10 +83,26 @@ class _Unpickler(pickle._Unpickler):
         return pid
 
 
-def read_torch_archive(path: epath.Path) -> dict[str, np.ndarray]:
+def archived_tensors(path: epath.Path) -> dict[str, Tensor]:
+    def describe(root: str, tensor: _Tensor) -> Tensor:
+        kind = np.dtype(STORAGE_TYPES[tensor.type])
+
+        def read() -> np.ndarray:
+            with _opened(path) as archive:
+                return _view(np.frombuffer(archive.read(f"{root}data/{tensor.key}"), kind), tensor)
+
+        return Tensor(tuple(tensor.shape), kind.name, read)
+
+    with _opened(path) as archive:
+        root, index = _index(archive, path.stat().length)
+        return {name: describe(root, tensor) for name, tensor in index.items()}
+
+
+@contextlib.contextmanager
+def _opened(path: epath.Path) -> Iterator[zipfile.ZipFile]:
     try:
         with path.open("rb") as file:
-            return _read(file, path.stat().length)  # type: ignore[arg-type]
+            yield zipfile.ZipFile(file)  # type: ignore[call-overload]
     except Exception as error:  # A damaged zip or pickle can raise almost anything.
         raise UserError(
             f"{path} is not a whole PyTorch archive of plain tensors ({str(error)[:120]}); "
@@ -92,8 +110,7 @@ def read_torch_archive(path: epath.Path) -> dict[str, np.ndarray]:
         ) from None
 
 
-def _read(file: IO[bytes], size: int) -> dict[str, np.ndarray]:
-    archive = zipfile.ZipFile(file)
+def _index(archive: zipfile.ZipFile, size: int) -> tuple[str, dict[str, _Tensor]]:
     members = archive.infolist()
     if any(member.compress_type != zipfile.ZIP_STORED for member in members):
         raise ValueError("it is compressed, which PyTorch never does")
@@ -105,16 +122,11 @@ def _read(file: IO[bytes], size: int) -> dict[str, np.ndarray]:
         raise ValueError("its index is too large")
     if root + "byteorder" in archive.namelist() and archive.read(root + "byteorder") != b"little":
         raise ValueError("it is big-endian")
-    buffers: dict[str, np.ndarray] = {}
-    arrays = {}
-    for name, tensor in _Unpickler(archive.open(index)).load().items():
+    tensors = _Unpickler(archive.open(index)).load()
+    for name, tensor in tensors.items():
         if not isinstance(name, str) or not isinstance(tensor, _Tensor):
             raise ValueError(f"{name} is not a tensor")
-        if tensor.key not in buffers:
-            data = archive.read(f"{root}data/{tensor.key}")
-            buffers[tensor.key] = np.frombuffer(data, STORAGE_TYPES[tensor.type])
-        arrays[name] = _view(buffers[tensor.key], tensor)
-    return arrays
+    return root, tensors
 
 
 def _view(buffer: np.ndarray, tensor: _Tensor) -> np.ndarray:

@@ -12,6 +12,8 @@ from pallas_kernels.errors import UserError
 def define_flags(values: flags.FlagValues) -> None:
     options.define_checkpoint(values)
     flags.DEFINE_string("output", None, "A new folder.", values, required=True)
+    text = "Who is to load it: this project, the transformers library, or the BASED authors' code."
+    flags.DEFINE_enum("format", "ours", ["ours", "transformers", "authors"], text, values)
     text = "Gives some layers another mixer, as in 2,5,8=taylor or '1,4=window {window: 128}'."
     flags.DEFINE_multi_string("replace", [], text, values)
     flags.DEFINE_integer("seed", 0, "Fixes the weights that --replace draws.", 0, 2**32 - 1, values)
@@ -20,20 +22,20 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> dict[str, Any]:
     from flax import nnx
 
-    from based_jax.checkpoints.export import export
     from based_jax.checkpoints.loading import load_stored, load_tokenizer
+    from based_jax.checkpoints.saving import write
     from based_jax.model.hybrids import replace_mixers
     from based_jax.model.weights import Blueprint
 
-    model, data, *_ = load_stored(
-        values.checkpoint, dtype=values.dtype, mesh=options.read_mesh(values)
-    )
+    stored = load_stored(values.checkpoint, dtype=values.dtype, mesh=options.read_mesh(values))
+    model, data = stored.model, stored.data
     if values.replace:
         new = {
             i: mixer for text in values.replace for i, mixer in _parse(text, model.config).items()
         }
         model = replace_mixers(model, new, rngs=nnx.Rngs(values.seed))
-    export(model, load_tokenizer(values.checkpoint), data, values.output)
+    tokenizer = load_tokenizer(values.checkpoint) if values.format == "ours" else None
+    write(stored._replace(model=model), values.output, tokenizer, values.format)
     blueprint = Blueprint(model.config)
     return {
         "output": values.output,
@@ -45,7 +47,7 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
 
 
 def _parse(text: str, config: Any) -> dict[int, Any]:
-    from based_jax.config.loading import from_fields
+    from based_jax.config.loading import from_fields, to_fields
     from based_jax.config.yaml_text import parse_yaml
     from based_jax.mixers.base import mixer_of_kind
     from based_jax.model.hybrids import inherited_settings
@@ -60,5 +62,6 @@ def _parse(text: str, config: Any) -> dict[int, Any]:
     mixers: dict[int, Any] = {}
     for index in map(int, match[1].split(",")):
         old = config.mixers[names[index]] if index < len(names) else None
-        mixers[index] = from_fields(kind, inherited_settings(old, kind) | settings, f"{match[2]}.")
+        kept = {key: to_fields(value) for key, value in inherited_settings(old, kind).items()}
+        mixers[index] = from_fields(kind, kept | settings, f"{match[2]}.")
     return mixers

@@ -1,18 +1,21 @@
 """`based generate`."""
 
+import codecs
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 from absl import flags
 
-from based_jax.programs import options
+from based_jax.programs import options, output
 from pallas_kernels.errors import UserError
 
 
 def define_flags(values: flags.FlagValues) -> None:
     options.define_checkpoint(values)
-    flags.DEFINE_multi_string(
-        "prompt", None, "Text to continue; repeat it for a batch.", values, required=True
-    )
+    flags.DEFINE_multi_string("prompt", None, "Text to continue; repeat it for a batch.", values)
+    text = "A file whose text is a prompt, or - for standard input, which is also the default."
+    flags.DEFINE_multi_string("prompt_file", [], text, values)
     flags.DEFINE_integer("max_new_tokens", 128, "The most tokens to add.", flag_values=values)
     flags.DEFINE_float("temperature", 0.0, "0 is greedy.", flag_values=values)
     flags.DEFINE_integer("top_k", None, "Samples from the k likeliest tokens.", flag_values=values)
@@ -21,34 +24,107 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_integer(
         "stop_token", [], "An id to stop at, besides the model's end tokens.", flag_values=values
     )
+    text = "Prints text as it is written. It is the default for one prompt and a terminal."
+    flags.DEFINE_bool("stream", None, text, values)
+    flags.DEFINE_bool("chat", False, "Puts each prompt in the checkpoint's chat template.", values)
+    flags.DEFINE_string("system", None, "With --chat, the system message.", values)
+    text = "Answers each line of standard input in turn, and remembers them all."
+    flags.DEFINE_bool("interactive", False, text, values)
+    flags.DEFINE_string("load_state", None, "A saved context, which each prompt continues.", values)
+    flags.DEFINE_string(
+        "save_state", None, "A file in which to keep the context at the end.", values
+    )
 
 
 def run(values: flags.FlagValues) -> dict[str, Any]:
     import jax
 
-    from based_jax import generate, load, load_tokenizer
-    from based_jax.data.partial_text import text_after
+    from based_jax import Context, load, load_tokenizer
+    from based_jax.context.session import Session
 
+    prompts = _prompts(values)
+    _check_together(values, prompts)
     model = load(values.checkpoint, dtype=values.dtype, mesh=options.read_mesh(values))
     tokenizer = load_tokenizer(values.checkpoint)
-    prompts = [tokenizer.encode_prompt(prompt) for prompt in values.prompt]
     for token in values.stop_token:
         if not 0 <= token < (size := model.config.vocab_size):
             raise UserError(f"--stop_token={token} is not a token; give an id from 0 to {size - 1}")
-    new_ids = generate(
-        model,
-        prompts,
-        max_new_tokens=values.max_new_tokens,
-        temperature=values.temperature,
-        key=jax.random.key(values.seed),
-        top_k=values.top_k,
-        top_p=values.top_p,
-        stop_tokens=[*tokenizer.special.end_ids, *values.stop_token],
-        vocab_size=tokenizer.vocab_size,
+    sampling = {
+        name: values[name].value for name in ("max_new_tokens", "temperature", "top_k", "top_p")
+    }
+    sampling |= {"key": jax.random.key(values.seed), "stop_tokens": values.stop_token}
+    session = Session(model, tokenizer, sampling, values.chat, values.system)
+    alone = len(prompts) == 1 and jax.process_count() == 1 and output.is_terminal()
+    streamed = not values.json and (
+        values.interactive or (alone if values.stream is None else values.stream)
     )
-    samples = [
-        {"prompt": prompt, "completion": text_after(tokenizer, before, ids), "ids": ids}
-        for prompt, before, ids in zip(values.prompt, prompts, new_ids, strict=True)
-    ]
-    text = "\n\n".join(f"{sample['prompt']}{sample['completion']}" for sample in samples)
-    return {"text": text, "samples": samples}
+    show = output.write if streamed and jax.process_index() == 0 else lambda _: None
+    if not (streamed or values.interactive or values.load_state or values.save_state):
+        samples = session.batch(prompts)
+    else:
+        saved = values.load_state
+        context = Context.load(saved, model, tokenizer) if saved else Context(model, tokenizer)
+        if values.interactive:
+            samples = session.turns(context.feed("".join(prompts)), _typed(), show)
+        else:
+            samples, start = [], context
+            for prompt in prompts:
+                show("\n\n" * bool(samples) + prompt * (not values.chat))
+                samples.append(session.one(context := start.fork(), prompt, show))
+        if values.save_state:
+            context.save(values.save_state)
+    texts = (sample["prompt"] * (not values.chat) + sample["completion"] for sample in samples)
+    return {"text": "" if streamed else "\n\n".join(texts), "samples": samples}
+
+
+def _prompts(values: flags.FlagValues) -> list[str]:
+    from based_jax.data.text_files import whole_text
+    from based_jax.system import storage
+
+    names = values.prompt_file
+    if not (values.prompt or names or values.interactive):
+        piped = not sys.stdin.isatty() and _standard_input()
+        if not (piped or values.load_state):
+            raise UserError(
+                "give --prompt, --prompt_file, text on standard input, or --interactive"
+            )
+        return [piped or ""]
+    files = (_standard_input() if n == "-" else whole_text(storage.resolve(n)) for n in names)
+    return [*(values.prompt or ()), *files]
+
+
+def _standard_input() -> str:
+    try:
+        return codecs.decode(sys.stdin.buffer.read(), "utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError("standard input is not UTF-8 text; convert it, as with iconv") from None
+
+
+def _check_together(values: flags.FlagValues, prompts: list[str]) -> None:
+    clashes = {
+        "--system needs --chat": values.system is not None and not values.chat,
+        "--chat begins each conversation afresh, so it takes no --load_state or --save_state": values.chat
+        and (values.load_state or values.save_state),
+        "--save_state and --interactive keep one context; give one prompt": len(prompts) > 1
+        and (values.save_state or values.interactive),
+        "with --interactive and --chat, give what comes first as --system": values.interactive
+        and values.chat
+        and prompts,
+        "--interactive runs on one host": values.interactive
+        and (values.cluster or values.coordinator),
+    }
+    for message in filter(clashes.get, clashes):
+        raise UserError(message)
+
+
+def _typed() -> Iterator[str]:
+    """The lines that are not blank, until the end of the input or an interrupt."""
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        try:
+            line = input()
+        except (EOFError, KeyboardInterrupt):
+            return
+        if line.strip():
+            yield line

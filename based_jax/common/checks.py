@@ -40,6 +40,13 @@ def literals(config: Any) -> None:
                 raise UserError(f"{field} must be one of {', '.join(allowed)}, not {value!r}")
 
 
+def divides(config: Any, part: str, whole: str) -> None:
+    """Raises unless the field `part` is None, or divides the field `whole`."""
+    small, large = getattr(config, part), getattr(config, whole)
+    if large % (small or 1):
+        raise UserError(f"{part} ({small}) must divide {whole} ({large})")
+
+
 def head_width(width: int, heads: int) -> int:
     """The width of one head."""
     if width % heads:

@@ -6,6 +6,7 @@ from typing import Any
 
 from etils import epath
 
+from based_jax.data.text_files import whole_text
 from based_jax.system import storage, terminal
 from pallas_kernels.errors import UserError
 
@@ -99,6 +100,21 @@ def declared(
     unspoken = not any(fields[name] for name in SPELLING_FILES)
     prefix_id = bos_id if bos_id is not None and (starts or unspoken) else ends[0]
     return SpecialTokens(ends, prefix_id, bos_id, tuple(opening))
+
+
+def extras(record: Any, find: Finder) -> dict[str, str]:
+    """The chat template and the named tokens, from our record and then from the files beside it."""
+    found = dict(record) if isinstance(record, dict) else {}
+    for path in filter(None, map(find, reversed(SPELLING_FILES))):
+        for key, value in storage.read_json(path).items():
+            if key == "chat_template" and isinstance(value, list):
+                named = (item for item in value if isinstance(item, dict))
+                value = next((t.get("template") for t in named if t.get("name") == "default"), None)
+            if key == "chat_template" or key.endswith("_token"):
+                found[key] = value.get("content") if isinstance(value, dict) else value
+    if path := find("chat_template.jinja"):
+        found["chat_template"] = whole_text(path)
+    return {key: value for key, value in found.items() if isinstance(value, str) and value}
 
 
 def _ids(value: Any, vocabulary: Mapping[str, int], place: str) -> list[int]:

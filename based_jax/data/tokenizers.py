@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import hashlib
 import json
 import re
@@ -21,7 +22,7 @@ from pallas_kernels.errors import UserError
 FILE_NAME = "tokenizer.json"
 # Where we keep the special tokens in a tokenizer.json: under `model`, because there the library
 # passes over a key that it does not know.
-RECORD = "based_jax_special_tokens"
+RECORD, EXTRAS = "based_jax_special_tokens", "based_jax_extras"
 NOT_DNA = re.compile(r"[^ACGTUNRYSWKMBDHV \t\r\n]", re.IGNORECASE | re.ASCII)
 
 
@@ -34,6 +35,8 @@ class Tokenizer(Protocol):
     """How the tokens that `decode` leaves out are spelt."""
     unscored_id: int | None
     """A token that is read but never predicted, if there is one."""
+    extras: Mapping[str, str] = {}
+    """The `chat_template`, and the spellings that such templates use, as of `pad_token`."""
 
     @property
     def eos_id(self) -> int:
@@ -109,7 +112,7 @@ class LibraryTokenizer(Tokenizer):
     def __init__(self, definition: str, source: object, find: Finder = lambda _: None) -> None:
         try:
             fields = json.loads(definition)
-            record = fields["model"].pop(RECORD, None)
+            record, extras = (fields["model"].pop(key, None) for key in (RECORD, EXTRAS))
             self._definition = definition if record is None else json.dumps(fields)
             self._tokenizer, self._plain = compile_definition(self._definition)
         except Exception as error:  # The library raises the base class.
@@ -119,11 +122,12 @@ class LibraryTokenizer(Tokenizer):
         self.usual_end = special_tokens.usual_end(vocabulary)
         added = (token["content"] for token in fields.get("added_tokens") or () if token["special"])
         self.hidden_spellings = {vocabulary[word]: word for word in added if word in vocabulary}
-        self.has_record, self._frame = record is not None, self._added_around_text(vocabulary)
+        self.has_record, self.frame = record is not None, self._added_around_text(vocabulary)
         if self.has_record:
             self.special = special_tokens.from_record(record, self.vocab_size, source)
         else:
-            self.special = special_tokens.declared(vocabulary, self._frame, find, source)
+            self.special = special_tokens.declared(vocabulary, self.frame, find, source)
+        self.extras = special_tokens.extras(extras, find)
 
     def _added_around_text(self, vocabulary: Mapping[str, int]) -> tuple[list[int], list[int]]:
         frame, framed = self._tokenizer.encode("").ids, self._plain | {"add_special_tokens": True}
@@ -136,6 +140,15 @@ class LibraryTokenizer(Tokenizer):
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(_checked(text), **self._plain).ids
 
+    def encode_with_special(self, text: str) -> list[int]:
+        """For a chat template's text, in which a special token's spelling stands for it."""
+        library, keywords = self._obeying
+        return library.encode(text, **keywords).ids
+
+    @functools.cached_property
+    def _obeying(self) -> tuple[Any, dict[str, bool]]:
+        return compile_definition(self._definition, obey_special=True)
+
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
         encodings = encode(texts, **self._plain)
@@ -147,12 +160,14 @@ class LibraryTokenizer(Tokenizer):
         return self._tokenizer.decode([int(i) for i in ids])
 
     def to_json(self) -> str:
-        """With a record of the special tokens, unless the definition alone implies them."""
+        """With a record of what came beside it, unless the definition alone implies all that."""
         end = self.usual_end
-        if end is not None and not self._frame[0] and self.special == SpecialTokens((end,), end):
+        implied = end is not None and self.special == SpecialTokens((end,), end)
+        if implied and not self.frame[0] and not self.extras:
             return self._definition
         fields = json.loads(self._definition)
         fields["model"][RECORD] = dataclasses.asdict(self.special)
+        fields["model"] |= {EXTRAS: self.extras} if self.extras else {}
         return json.dumps(fields)
 
 
@@ -177,8 +192,8 @@ def with_special(tokenizer: Tokenizer, special: SpecialTokens) -> Tokenizer:
     return tokenizer
 
 
-def compile_definition(definition: str) -> tuple[Any, dict[str, bool]]:
-    """The library's tokenizer, and the keywords with which it adds and obeys no special token.
+def compile_definition(definition: str, obey_special: bool = False) -> tuple[Any, dict[str, bool]]:
+    """The library's tokenizer, and the keywords with which it adds no special token.
 
     Its interface changed at 1.0, and `transformers` still needs the older one.
     """
@@ -188,8 +203,8 @@ def compile_definition(definition: str) -> tuple[Any, dict[str, bool]]:
     fields = json.loads(definition) | {"padding": None, "truncation": None}
     tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(fields))
     if hasattr(tokenizer, "compile"):
-        return tokenizer.compile(), plain | {"encode_special_tokens": True}
-    tokenizer.encode_special_tokens = True
+        return tokenizer.compile(), plain | {"encode_special_tokens": not obey_special}
+    tokenizer.encode_special_tokens = not obey_special
     return tokenizer, plain
 
 
@@ -235,11 +250,17 @@ def open_tokenizer(name: str | epath.Path, find: Finder | None = None) -> Tokeni
     return tokenizer
 
 
+def without_records(tokenizer: Tokenizer) -> dict[str, Any]:
+    fields = json.loads(tokenizer.to_json())
+    for key in RECORD, EXTRAS:
+        fields.get("model", {}).pop(key, None)
+    return fields
+
+
 def definition_fingerprint(tokenizer: Tokenizer) -> str:
     """Equal for equal definitions, wherever they are stored and whatever their special tokens."""
-    fields = json.loads(tokenizer.to_json())
-    fields.get("model", {}).pop(RECORD, None)
-    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
+    text = json.dumps(without_records(tokenizer), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def fingerprint(tokenizer: Tokenizer) -> str:

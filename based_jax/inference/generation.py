@@ -46,18 +46,15 @@ def generate(
         vocab_size: the tokenizer's size, so that the model's padding rows are never chosen.
     """
     sampler = Sampler(temperature, top_k, top_p, vocab_size)
-    if not 0 <= max_new_tokens <= MOST_NEW_TOKENS:
-        raise UserError(f"max_new_tokens must lie between 0 and 2^30, not {max_new_tokens}")
-    if key is None and temperature > 0:
-        raise UserError("sampling needs a key, such as key=jax.random.key(0)")
-    rows = [_checked_prompt(prompt, model.config.vocab_size) for prompt in prompts]
+    check_request(max_new_tokens, temperature, key)
+    rows = [checked_prompt(prompt, model.config.vocab_size) for prompt in prompts]
     if not rows or not max_new_tokens:
         return [[] for _ in rows]
 
     capacity = bucket(max_new_tokens)
     stops = np.array([i for i in stop_tokens if 0 <= i < model.config.vocab_size], np.int32)
     with mesh_of(model.embedding.get_value()):
-        key = jax.random.key(0) if key is None else _unplaced(key)
+        key = jax.random.key(0) if key is None else unplaced(key)
         model = cast_for_inference(model)
         _check_room(model, rows, capacity)
         logits, state = prefill(model, rows, room=capacity)
@@ -68,6 +65,13 @@ def generate(
     if any(n < max_new_tokens and row[n] == NO_TOKEN for row, n in written):
         raise not_finite(model.config)
     return [row[:n].tolist() for row, n in written]
+
+
+def check_request(max_new_tokens: int, temperature: float, key: jax.Array | None) -> None:
+    if not 0 <= max_new_tokens <= MOST_NEW_TOKENS:
+        raise UserError(f"max_new_tokens must lie between 0 and 2^30, not {max_new_tokens}")
+    if key is None and temperature > 0:
+        raise UserError("sampling needs a key, such as key=jax.random.key(0)")
 
 
 def bucket(length: int) -> int:
@@ -118,7 +122,7 @@ def prefill_piece(
     return model.logits(features[:, -1]), new_state
 
 
-def _unplaced(key: jax.Array) -> jax.Array:
+def unplaced(key: jax.Array) -> jax.Array:
     """The caller may have made it under a mesh other than the model's."""
     if not is_key(key):
         return jax.device_get(key)
@@ -138,7 +142,7 @@ def _check_room(model: LanguageModel, rows: Sequence[np.ndarray], capacity: int)
     )
 
 
-def _checked_prompt(prompt: Sequence[int], vocab_size: int) -> np.ndarray:
+def checked_prompt(prompt: Sequence[int], vocab_size: int) -> np.ndarray:
     row = np.asarray(prompt)
     if row.ndim != 1 or not row.size or row.dtype.kind not in "iu":
         raise UserError("each prompt must be a list of at least one token id, as in [[1, 2], [3]]")

@@ -1,6 +1,7 @@
 """Sequence mixers, one to a file. Whatever is not in `__all__` is internal."""
 
 from based_jax.mixers.attention import Attention, AttentionConfig, WindowAttention, WindowConfig
+from based_jax.mixers.double_gated_conv import DoubleGatedConv, DoubleGatedConvConfig
 from based_jax.mixers.gated_conv import GatedConv, GatedConvConfig
 from based_jax.mixers.gated_deltanet import GatedDeltaNet, GatedDeltaNetConfig
 from based_jax.mixers.gated_taylor import GatedTaylor, GatedTaylorConfig
@@ -10,6 +11,7 @@ from based_jax.mixers.hyena import Hyena, HyenaConfig
 from based_jax.mixers.linear import LinearAttention, LinearConfig
 from based_jax.mixers.log_linear import LogLinearAttention, LogLinearConfig
 from based_jax.mixers.mamba import Mamba, MambaConfig
+from based_jax.mixers.mamba2 import Mamba2, Mamba2Config
 from based_jax.mixers.scalar_decay import ScalarDecay, ScalarDecayConfig
 from based_jax.mixers.small_conv import SmallConv, SmallConvConfig
 from based_jax.mixers.sparse import SparseAttention, SparseConfig
@@ -18,6 +20,8 @@ from based_jax.mixers.taylor import TaylorAttention, TaylorConfig
 __all__ = [
     "Attention",
     "AttentionConfig",
+    "DoubleGatedConv",
+    "DoubleGatedConvConfig",
     "GLA",
     "GLAConfig",
     "GatedConv",
@@ -35,6 +39,8 @@ __all__ = [
     "LogLinearAttention",
     "LogLinearConfig",
     "Mamba",
+    "Mamba2",
+    "Mamba2Config",
     "MambaConfig",
     "ScalarDecay",
     "ScalarDecayConfig",

@@ -12,9 +12,9 @@ from based_jax.mixers.parts.dropped_weights import attend_with_dropout
 from based_jax.mixers.parts.settings import Inheriting
 from based_jax.nn.axes import per_shard
 from based_jax.nn.explicit import on_any_mesh
-from based_jax.nn.layers import merge_heads, split_heads
+from based_jax.nn.layers import RMSNorm, merge_heads, scaled, split_heads
 from based_jax.nn.parts import Parts
-from based_jax.nn.rotary import rotate
+from based_jax.nn.rotary import RotaryScaling, rotate
 from pallas_kernels import init_window_state, window_attention
 from pallas_kernels.core import segments
 from pallas_kernels.core.sequence import preceding_tokens
@@ -35,6 +35,13 @@ class AttentionConfig(Inheriting):
         dropout: the rate on the attention weights, in training, which is then quadratic in memory.
         implementation: the kernel's back end.
         interpret: runs a named fused kernel on the CPU.
+        head_dim: the width of a head; the model's width over `heads` if unset.
+        output_bias: whether the output projection has a bias, if that differs from `bias`.
+        qk_norm: normalises each head's query and key, with one gain for all heads.
+        norm_epsilon: the ε of those norms.
+        output_gate: multiplies each head's output by the sigmoid of a projection of the input.
+        score_scale: multiplies q·k, in place of one over the root of a head's width.
+        rotary_scaling: stretches the positions, as Llama 3.1 and YaRN do.
     """
 
     heads: int = 16
@@ -45,13 +52,21 @@ class AttentionConfig(Inheriting):
     dropout: float = 0.0
     implementation: Literal["auto", "reference", "xla", "tpu", "cudnn", "triton"] = "auto"
     interpret: bool = False
+    _: dataclasses.KW_ONLY
+    head_dim: int | None = None
+    output_bias: bool | None = None
+    qk_norm: bool = False
+    norm_epsilon: float = 1e-5
+    output_gate: bool = False
+    score_scale: float | None = None
+    rotary_scaling: RotaryScaling | None = None
 
     def __post_init__(self) -> None:
-        checks.at_least(1, self, "heads", "kv_heads", "rotary_base")
+        checks.at_least(1, self, "heads", "kv_heads", "rotary_base", "head_dim")
+        checks.at_least(0, self, "norm_epsilon", "score_scale")
         checks.fraction(self, "rotary_fraction")
         checks.below_one(self, "dropout")
-        if self.heads % (self.kv_heads or 1):
-            raise UserError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
+        checks.divides(self, "kv_heads", "heads")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,17 +91,24 @@ class Attention(Mixer[WindowState], kind="attention", config=AttentionConfig):
         self.config, self.takes_key = config, config.dropout > 0
         self.window = config.window if isinstance(config, WindowConfig) else None
         self.kv_heads = config.kv_heads or config.heads
-        self.head_dim = checks.head_width(parts.width, config.heads)
+        self.head_dim = config.head_dim or checks.head_width(parts.width, config.heads)
         self.rotary_dim = int(config.rotary_fraction * self.head_dim)
         if self.rotary_dim + self.rotary_dim % 2 > self.head_dim:
             raise UserError(
                 f"rotary positions turn pairs, but a head is {self.head_dim} wide; "
                 "change heads or lower rotary_fraction"
             )
-        self.query = parts.project(parts.width, bias=config.bias)
+        inner = config.heads * self.head_dim
+        self.query = parts.project(inner, bias=config.bias)
         self.key = parts.project(self.kv_heads * self.head_dim, bias=config.bias)
         self.value = parts.project(self.kv_heads * self.head_dim, bias=config.bias)
-        self.out = parts.output(parts.width, bias=config.bias)
+        output_bias = config.bias if config.output_bias is None else config.output_bias
+        self.out = parts.output(inner, bias=output_bias)
+        if config.qk_norm:
+            self.query_norm = RMSNorm(self.head_dim, config.norm_epsilon)
+            self.key_norm = RMSNorm(self.head_dim, config.norm_epsilon)
+        if config.output_gate:
+            self.gate = parts.project(inner, bias=config.bias)
 
     def init_state(self, batch_size: int, max_length: int | None = None) -> WindowState:
         return init_window_state(
@@ -107,15 +129,27 @@ class Attention(Mixer[WindowState], kind="attention", config=AttentionConfig):
         segment_ids: jax.Array | None = None,
         key: jax.Array | None = None,
     ) -> tuple[jax.Array, WindowState | None]:
-        q = split_heads(self.query(x), self.config.heads)
-        k, v = (split_heads(p(x), self.kv_heads) for p in (self.key, self.value))
+        q, k, v = self._heads(x)
         if key is not None and state is None:
             q, k = self._rotated(q, k, None, segment_ids)
             y = attend_with_dropout(q, k, v, segment_ids, self.window, self.config.dropout, key)
-            return self.out(merge_heads(y)), None
+            return self._output(x, y), None
         before = self._state_before if self.sequence_parallel else None
         y, state = per_shard(self._attend, (q, k, v), state, segment_ids, state_before=before)
-        return self.out(merge_heads(y)), state
+        return self._output(x, y), state
+
+    def _heads(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        q = split_heads(self.query(x), self.config.heads)
+        k, v = (split_heads(p(x), self.kv_heads) for p in (self.key, self.value))
+        if self.config.qk_norm:
+            q, k = self.query_norm(q), self.key_norm(k)
+        if self.config.score_scale is not None:  # The kernels divide by the root.
+            q = scaled(q, self.config.score_scale * self.head_dim**0.5)
+        return q.astype(v.dtype), k.astype(v.dtype), v
+
+    def _output(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        y = merge_heads(y)
+        return self.out(y * jax.nn.sigmoid(self.gate(x)) if self.config.output_gate else y)
 
     def _attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, state: Any, segment_ids: jax.Array | None
@@ -133,7 +167,8 @@ class Attention(Mixer[WindowState], kind="attention", config=AttentionConfig):
                 (state.ring.length, state.segment) if state else (jnp.zeros(1, jnp.int32), None)
             )
             position, *_ = segments.positions_in_place(segment_ids, q.shape[1], *carried)
-            q, k = (rotate(a, position, self.rotary_dim, self.config.rotary_base) for a in (q, k))
+            turning = self.rotary_dim, self.config.rotary_base, self.config.rotary_scaling
+            q, k = (rotate(a, position, *turning) for a in (q, k))
         return q, k
 
     def attend_rotated(

@@ -29,6 +29,8 @@ class MambaConfig(KernelChoice):
         step_rank: the rank of the step's projection; a sixteenth of the width if unset.
         plain_init: draws its matrices as the other mixers do and zeroes the step's bias, as the
             paper's synthetic experiments did, in place of Mamba's own initialisation.
+        bias: gives the projections from the input and to the output biases.
+        conv_bias: gives the convolution a bias.
     """
 
     state_dim: int = 16
@@ -36,6 +38,9 @@ class MambaConfig(KernelChoice):
     taps: int = 4
     step_rank: int | None = None
     plain_init: bool = False
+    _: dataclasses.KW_ONLY
+    bias: bool = False
+    conv_bias: bool = True
 
     def __post_init__(self) -> None:
         checks.at_least(1, self, "state_dim", "expansion", "taps", "step_rank")
@@ -55,9 +60,9 @@ class Mamba(RecurrentMixer[Memory], kind="mamba", config=MambaConfig):
         self.rank = config.step_rank or -(-parts.width // 16)
         scale = None if config.plain_init else 1.0
         dense = functools.partial(parts.dense, fan_in_scale=scale)
-        self.value = parts.project(channels, "hidden", fan_in_scale=scale)
-        self.gate = parts.project(channels, "hidden", fan_in_scale=scale)
-        self.conv = parts.conv(channels, config.taps, bias=True)
+        self.value = parts.project(channels, "hidden", bias=config.bias, fan_in_scale=scale)
+        self.gate = parts.project(channels, "hidden", bias=config.bias, fan_in_scale=scale)
+        self.conv = parts.conv(channels, config.taps, bias=config.conv_bias)
         self.select = dense(channels, self.rank + 2 * size, ("hidden", None))
         self.step = dense(self.rank, channels, (None, "hidden"))
         zeros = parameter(jnp.zeros(channels), decayed=False)
@@ -66,7 +71,7 @@ class Mamba(RecurrentMixer[Memory], kind="mamba", config=MambaConfig):
         self.log_rate = parameter(jnp.log(rates), (None, "hidden"), decayed=False)
         self.skip = parameter(jnp.ones(channels), decayed=False)
         scale = scale and parts.output_std / INIT_STD
-        self.out = parts.output(channels, "hidden", fan_in_scale=scale)
+        self.out = parts.output(channels, "hidden", bias=config.bias, fan_in_scale=scale)
 
     def empty_memory(self, batch_size: int, max_length: int | None) -> Memory:
         states = jnp.zeros((batch_size, *self.log_rate.shape), jnp.float32)

@@ -14,6 +14,7 @@ from based_jax.nn.layers import (
     RMSNorm,
     merge_heads,
     parameter,
+    shared_heads,
     split_heads,
     step_bias,
 )
@@ -29,14 +30,23 @@ class ScalarDecayConfig(Inheriting, KernelChoice):
         heads: the number of heads.
         key_dim: the width of a head's queries and keys; that of its values if unset.
         taps: the span of the convolution on queries, keys and values; 1 mixes nothing.
+        key_heads: the number of query and key heads, if fewer.
+        value_dim: the width of a head's values; the model's width over `heads` if unset.
+        norm_epsilon: the ε of the norm on each head's output.
     """
 
     heads: int = 16
     key_dim: int | None = None
     taps: int = 4
+    _: dataclasses.KW_ONLY
+    key_heads: int | None = None
+    value_dim: int | None = None
+    norm_epsilon: float = 1e-5
 
     def __post_init__(self) -> None:
-        checks.at_least(1, self, "heads", "key_dim", "taps")
+        checks.at_least(1, self, "heads", "key_dim", "taps", "key_heads", "value_dim")
+        checks.at_least(0, self, "norm_epsilon")
+        checks.divides(self, "key_heads", "heads")
 
 
 class Memory(NamedTuple):
@@ -65,17 +75,18 @@ class ScalarDecay(RecurrentMixer[Memory], kind="scalar_decay", config=ScalarDeca
     sequence_parallel = True
 
     def make_layers(self, config: ScalarDecayConfig, parts: Parts) -> None:
-        self.config, heads, width = config, config.heads, parts.width
-        self.value_dim = checks.head_width(width, heads)
+        self.config, heads = config, config.heads
+        self.value_dim = config.value_dim or checks.head_width(parts.width, heads)
         self.key_dim = config.key_dim or self.value_dim
-        sizes = (heads * self.key_dim, heads * self.key_dim, width)
+        keys, inner = (config.key_heads or heads) * self.key_dim, heads * self.value_dim
+        sizes = keys, keys, inner
         self.query, self.key, self.value = map(parts.project, sizes)
         self.convs = nnx.List([parts.conv(size, config.taps) for size in sizes])
         self.step, self.step_bias = parts.project(heads), step_bias(parts.rngs, heads)
         rate = jax.random.uniform(parts.rngs.params(), (heads,), jnp.float32, 1, 16)
         self.log_rate = parameter(jnp.log(rate), decayed=False)
-        self.gate, self.norm = parts.project(width), RMSNorm(self.value_dim, 1e-5)
-        self.out = parts.output(width)
+        self.gate, self.norm = parts.project(inner), RMSNorm(self.value_dim, config.norm_epsilon)
+        self.out = parts.output(inner)
 
     def empty_memory(self, batch_size: int, max_length: int | None) -> Memory:
         shape = (batch_size, self.config.heads, self.key_dim, self.value_dim)
@@ -87,7 +98,9 @@ class ScalarDecay(RecurrentMixer[Memory], kind="scalar_decay", config=ScalarDeca
     ) -> tuple[jax.Array, Memory]:
         paths = zip((self.query, self.key, self.value), self.convs, memory.histories, strict=True)
         qkv, histories = zip(*(conv.over(p(x), h, documents) for p, conv, h in paths), strict=True)
-        q, k, v = (split_heads(jax.nn.silu(a), self.config.heads) for a in qkv)
+        heads, (q, k, v) = self.config.heads, map(jax.nn.silu, qkv)
+        q, k = (shared_heads(a, self.config.key_heads or heads, heads) for a in (q, k))
+        v = split_heads(v, heads)
         step = jax.nn.softplus(self.step(x) + self.step_bias[...])
         inputs = Inputs(x, q, k, v, step, -step * jnp.exp(self.log_rate[...]))
         y, matrices = self.rule(inputs, memory.matrices, documents)

@@ -9,7 +9,7 @@ from flax import nnx
 from based_jax.mixers.base import Mixer, is_built_in, mixer_for
 from based_jax.mixers.recurrent import RecurrentMixer
 from based_jax.model.config import ModelConfig
-from based_jax.nn.layers import INIT_STD, NORMS, SwiGLU, dropout
+from based_jax.nn.layers import INIT_STD, NORMS, SwiGLU, dropout, scaled
 from pallas_kernels.core.segments import Arranged
 
 
@@ -21,12 +21,12 @@ class Block(nnx.Module):
         # Keeps the stream's variance independent of the number of branches that add to it.
         branches = len(config.layer_names) * (1 if config.mlp == "none" else 2)
         std, hidden = config.output_std or INIT_STD * branches**-0.5, config.mlp_width or 2 * width
-        self.dropout = config.dropout
+        self.dropout, self.scale = config.dropout, config.residual_scale
         self.mixer_norm = norm(width, config.norm_epsilon)
         self.mixer = mixer_for(mixer)(width, mixer, output_std=std, dtype=dtype, rngs=rngs)
         self.mlp_norm = None if config.mlp == "none" else norm(width, config.norm_epsilon)
         self.mlp = (
-            SwiGLU(width, hidden, output_std=std, dtype=dtype, rngs=rngs)
+            SwiGLU(width, hidden, bias=config.mlp_bias, output_std=std, dtype=dtype, rngs=rngs)
             if config.mlp == "swiglu"
             else None
         )
@@ -40,10 +40,12 @@ class Block(nnx.Module):
         if key is not None and mix.takes_key:
             mix = functools.partial(mix, key=jax.random.fold_in(key, 2))
         mixed, state = mix(self.mixer_norm(h), state=state, segment_ids=segment_ids)
-        h += dropout(mixed, self.dropout, key, 0)
+        h += scaled(dropout(mixed, self.dropout, key, 0), self.scale)
         if self.mlp_norm is not None:
             x = self.mlp_norm(h)
-            h += dropout(x if self.mlp is None else self.mlp(x), self.dropout, key, 1)
+            h += scaled(
+                dropout(x if self.mlp is None else self.mlp(x), self.dropout, key, 1), self.scale
+            )
         return h, state
 
 

@@ -39,6 +39,10 @@ class ModelConfig:
         init_scale: multiplies every matrix and table as it is drawn. The paper's 0.02 suits a
             width in the thousands; a narrow model can need several times that to start learning.
         dtype: the type to compute in. Weights and the residual stream are float32.
+        mlp_bias: gives the SwiGLU's three projections biases.
+        embedding_scale: multiplies each token's embedding as it enters.
+        residual_scale: multiplies each mixer's and MLP's output.
+        logit_scale: multiplies the logits.
     """
 
     vocab_size: int
@@ -58,6 +62,10 @@ class ModelConfig:
     output_std: float | None = None
     init_scale: float = 1.0
     dtype: Literal["float32", "bfloat16"] = "float32"
+    mlp_bias: bool = False
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
 
     def __post_init__(self) -> None:
         checks.at_least(1, self, "vocab_size", "width", "depth", "mlp_width", "learned_positions")
@@ -65,6 +73,7 @@ class ModelConfig:
         checks.below_one(self, "dropout", "embedding_dropout")
         checks.at_least(0, self, "norm_epsilon")
         checks.at_least(1e-30, self, "output_std", "init_scale")
+        checks.at_least(1e-30, self, "embedding_scale", "residual_scale", "logit_scale")
         if isinstance(self.layers, str) or not len(self.layers) >= 1:
             raise UserError("layers must list at least one mixer, such as [conv, taylor, window]")
         if (self.depth or len(self.layers)) > MAX_DEPTH:

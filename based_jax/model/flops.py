@@ -3,11 +3,20 @@
 from based_jax.mixers.attention import Attention, WindowAttention
 from based_jax.mixers.gated_deltanet import GatedDeltaNet
 from based_jax.mixers.gated_taylor import GatedTaylor
+from based_jax.mixers.mamba2 import Mamba2
 from based_jax.mixers.scalar_decay import ScalarDecay
 from based_jax.mixers.taylor import TaylorAttention
 from based_jax.model.weights import Blueprint
 
-_FUSED = Attention, WindowAttention, TaylorAttention, GatedTaylor, ScalarDecay, GatedDeltaNet
+_FUSED = (
+    Attention,
+    WindowAttention,
+    TaylorAttention,
+    GatedTaylor,
+    ScalarDecay,
+    GatedDeltaNet,
+    Mamba2,
+)
 
 
 def forward_flops(blueprint: Blueprint, length: int, *, head: float = 1) -> float:

@@ -13,7 +13,7 @@ from based_jax.model.config import ModelConfig
 from based_jax.model.positions import LearnedPositions
 from based_jax.nn.axes import constrain, shard_count
 from based_jax.nn.explicit import on_any_mesh
-from based_jax.nn.layers import NORMS, Dense, dropout, normal, parameter, precision_for
+from based_jax.nn.layers import NORMS, Dense, dropout, normal, parameter, precision_for, scaled
 from based_jax.system.compiling import shared
 from pallas_kernels.core.segments import check_segment_ids, move_padding, permute
 from pallas_kernels.errors import UserError
@@ -91,7 +91,7 @@ class LanguageModel(nnx.Module):
         if state is not None and len(state.layers) != len(self.blocks):
             raise UserError("the state is another model's; make one with this model's init_state")
         tokens, ids, target = self._arranged(jnp.asarray(tokens), segment_ids)
-        h = self._embed(tokens)
+        h = scaled(self._embed(tokens), self.config.embedding_scale)
         positions = None if state is None else state.positions
         if self.positions is not None:
             h, positions = self.positions(h, positions, ids)
@@ -110,7 +110,7 @@ class LanguageModel(nnx.Module):
             key = None if dropout_key is None else jax.random.fold_in(dropout_key, index)
             h, block_state = run(block, h, None if state is None else state.layers[index], ids, key)
             states.append(block_state)
-        features = permute(self.final_norm(h), target)
+        features = permute(scaled(self.final_norm(h), self.config.logit_scale), target)
         return features, None if state is None else State(tuple(states), positions)
 
     @on_any_mesh

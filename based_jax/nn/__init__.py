@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from based_jax.nn.linear import linear_recurrence
     from based_jax.nn.parts import Parts
     from based_jax.nn.recurrence import positions, scan_tokens
-    from based_jax.nn.rotary import rotate
+    from based_jax.nn.rotary import RotaryScaling, rotate
     from based_jax.nn.short_conv import ShortConv
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "LayerNorm",
     "Parts",
     "RMSNorm",
+    "RotaryScaling",
     "ShortConv",
     "linear_recurrence",
     "merge_heads",
@@ -37,7 +38,7 @@ __getattr__, __dir__ = lazy.exports(
         "linear": ["linear_recurrence"],
         "parts": ["Parts"],
         "recurrence": ["positions", "scan_tokens"],
-        "rotary": ["rotate"],
+        "rotary": ["RotaryScaling", "rotate"],
         "short_conv": ["ShortConv"],
     },
 )

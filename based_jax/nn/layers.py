@@ -1,5 +1,7 @@
 """Position-wise layers. Weights are float32 and carry their logical axes as metadata."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -133,6 +135,11 @@ def dropout(x: jax.Array, rate: float, key: jax.Array | None, site: int) -> jax.
     return jnp.where(kept, x / (1 - rate), 0)
 
 
+def scaled(x: jax.Array, factor: float) -> jax.Array:
+    """In float32, so that the factor is not rounded. A factor of 1 adds nothing to a program."""
+    return x if factor == 1 else x.astype(jnp.float32) * factor
+
+
 @jax.checkpoint
 def silu_gated(value: jax.Array, gate: jax.Array) -> jax.Array:
     """value ⊙ SiLU(gate). The backward pass makes the SiLU again, which beats storing it."""
@@ -143,11 +150,19 @@ class SwiGLU(nnx.Module):
     """out(value(x) ⊙ SiLU(gate(x)))."""
 
     def __init__(
-        self, width: int, hidden: int, *, output_std: float, dtype: DTypeLike, rngs: nnx.Rngs
+        self,
+        width: int,
+        hidden: int,
+        *,
+        bias: bool,
+        output_std: float,
+        dtype: DTypeLike,
+        rngs: nnx.Rngs,
     ) -> None:
-        self.value = Dense(width, hidden, ("embed", "hidden"), dtype=dtype, rngs=rngs)
-        self.gate = Dense(width, hidden, ("embed", "hidden"), dtype=dtype, rngs=rngs)
-        self.out = Dense(hidden, width, ("hidden", "embed"), std=output_std, dtype=dtype, rngs=rngs)
+        dense = functools.partial(Dense, bias=bias, dtype=dtype, rngs=rngs)
+        self.value = dense(width, hidden, ("embed", "hidden"))
+        self.gate = dense(width, hidden, ("embed", "hidden"))
+        self.out = dense(hidden, width, ("hidden", "embed"), std=output_std)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.out(silu_gated(self.value(x), self.gate(x)))
@@ -158,6 +173,12 @@ def split_heads(x: jax.Array, heads: int) -> jax.Array:
     if x.shape[-1] % heads:
         raise UserError(f"{heads} heads do not divide {x.shape[-1]} channels; change one of them")
     return x.reshape(*x.shape[:-1], heads, -1)
+
+
+def shared_heads(x: jax.Array, groups: int, heads: int) -> jax.Array:
+    """From [..., groups · dim] to [..., heads, dim], in which neighbouring heads share a group."""
+    x = split_heads(x, groups)
+    return x if groups == heads else x.repeat(heads // groups, axis=-2)
 
 
 def merge_heads(x: jax.Array) -> jax.Array:

@@ -2,15 +2,14 @@
 
 import contextlib
 import json
-import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from absl import flags
 
-from based_jax.programs import parsing
+from based_jax.programs import output, parsing
 from based_jax.system import preemption, terminal
 from based_jax.system.tables import readable
 from pallas_kernels.errors import UserError
@@ -57,7 +56,7 @@ def _run(
     runtime.configure()
     stops = preemption.stops()
     try:
-        with _output_reserved(), jax.enable_x64(False):
+        with output.reserved(), jax.enable_x64(False):
             result = run(values)
     except KeyboardInterrupt:
         return 130
@@ -89,19 +88,6 @@ def _as_mistake(error: Exception) -> str | None:
             "or in training raise train.microbatches"
         )
     return None
-
-
-@contextlib.contextmanager
-def _output_reserved() -> Iterator[None]:
-    """Sends what libraries print, as Gloo does from C++, to standard error."""
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
 
 
 def fail(program: str, message: str) -> int:

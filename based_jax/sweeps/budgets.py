@@ -30,11 +30,13 @@ STATE_KEYS = {
     mixers.ScalarDecayConfig: "key_dim",
     mixers.GLAConfig: "key_dim",
     mixers.MambaConfig: "state_dim",
+    mixers.Mamba2Config: "state_dim",
     mixers.H3Config: "state_dim",
     mixers.HyenaConfig: "filter_length",
     mixers.WindowConfig: "window",
     mixers.AttentionConfig: "kv_heads",
     mixers.GatedConvConfig: "taps",
+    mixers.DoubleGatedConvConfig: "taps",
     mixers.SmallConvConfig: "taps",
 }
 

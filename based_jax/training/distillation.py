@@ -7,7 +7,8 @@ import zlib
 import jax
 from jax.sharding import Mesh
 
-from based_jax.checkpoints import loading, restoring
+from based_jax.checkpoints import loading
+from based_jax.checkpoints.checksums import checksums
 from based_jax.checkpoints.files import CheckpointFiles
 from based_jax.config.schema import Config, DistillConfig
 from based_jax.data import tokenizers
@@ -40,7 +41,7 @@ class Distillation:
         return dataclasses.replace(self, weights=weights_of(teacher))
 
     def fingerprint(self) -> str:
-        sums, _ = restoring.checksums({"weights": self.weights})
+        sums, _ = checksums({"weights": self.weights})
         return f"{zlib.crc32(json.dumps(sums, sort_keys=True).encode()):08x}"
 
     def check_reads(self, config: Config, tokenizer: tokenizers.Tokenizer) -> None:

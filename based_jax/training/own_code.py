@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import optax
 
-from based_jax.checkpoints import restoring
+from based_jax.checkpoints.checksums import checksums
 from based_jax.checkpoints.run_folder import Own
 from based_jax.data.protocol import TrainingData
 from based_jax.mixers.base import is_built_in
@@ -61,6 +61,6 @@ def _traced(function: Callable[..., Any], *args: Any) -> tuple[str, list[Any]]:
 def _digest(setting: Any, program: str, arrays: list[Any]) -> list[str]:
     """That of the circumstances, and that of the program with its arrays."""
     versions = [importlib.metadata.version(name) for name in ("jax", "flax", "optax")]
-    sums = [restoring.checksums({"": {"": key_bits(x)}})[0] for x in arrays]
+    sums = [checksums({"": {"": key_bits(x)}})[0] for x in arrays]
     texts = repr((versions, setting)), re.sub("0x[0-9a-f]+", "", f"{program} {sums}")
     return [hashlib.sha256(text.encode()).hexdigest()[:16] for text in texts]

@@ -10,6 +10,7 @@ from flax import nnx
 
 from based_jax import mixers
 from based_jax.mixers.base import mixer_for
+from based_jax.nn import RotaryScaling
 from based_jax.testing import check_mixer
 from based_jax.testing.contracts import CONTRACTS
 from tests.kernels.backends import normal
@@ -20,6 +21,18 @@ CONFIGS = {
     "taylor_decay": mixers.TaylorConfig(heads=2, feature_dim=4, decay=True),
     "window": mixers.WindowConfig(heads=2, window=8),
     "attention": mixers.AttentionConfig(heads=4, kv_heads=2, rotary_fraction=0.5),
+    "gated_attention": mixers.AttentionConfig(
+        heads=2,
+        kv_heads=1,
+        bias=True,
+        head_dim=6,
+        output_bias=False,
+        qk_norm=True,
+        output_gate=True,
+        score_scale=0.3,
+        rotary_scaling=RotaryScaling("yarn", 4, 16, 1, 2, 1.1),
+    ),
+    "double_gated_conv": mixers.DoubleGatedConvConfig(bias=True),
     "conv": mixers.GatedConvConfig(),
     "small_conv": mixers.SmallConvConfig(),
     "linear": mixers.LinearConfig(heads=2),
@@ -33,6 +46,7 @@ CONFIGS = {
     "log_linear": mixers.LogLinearConfig(heads=2, key_dim=4, taps=2, levels=7),
     "sparse": mixers.SparseConfig(heads=2, kv_heads=1, block=4, selected=2),
     "mamba": mixers.MambaConfig(state_dim=4),
+    "mamba2": mixers.Mamba2Config(heads=4, groups=2, state_dim=4, bias=True, max_step=0.05),
     "h3": mixers.H3Config(state_dim=4),
     "hyena": mixers.HyenaConfig(filter_length=50, filter_width=8),
 }

@@ -1,85 +1,107 @@
-"""Checkpoints in the Llama format of the `transformers` library."""
+"""Llama, in the layout of `transformers`, and the rows that its descendants share."""
 
-import numpy as np
-
-from based_jax.checkpoints.formats.conversion import Settings, Tensors
-from based_jax.mixers import AttentionConfig
-from based_jax.model.config import MAX_DEPTH, ModelConfig
+from based_jax.checkpoints.formats.family import Family
+from based_jax.checkpoints.formats.rotary import rotary
+from based_jax.checkpoints.formats.settings import Settings
+from based_jax.checkpoints.formats.settings_table import (
+    Flat,
+    Row,
+    SettingsTable,
+    checked,
+    fixed,
+    listed_layers,
+    same,
+)
+from based_jax.checkpoints.formats.weights_table import WeightsTable, linear, plain
 
 # These describe training, the tokenizer or the file, and change no logit.
-INERT_KEYS = (
-    *("architectures", "transformers.js_config", "dtype", "torch_dtype", "use_cache"),
-    *("attention_dropout", "hidden_dropout", "initializer_range", "is_llama_config"),
-    *("max_position_embeddings", "max_sequence_length", "pretraining_tp", "max_window_layers"),
-    *("attn_implementation", "use_flash_attention", "use_flash_attention_2", "use_flash_attn"),
+INERT = (
+    *("architectures", "transformers.js_config", "dtype", "torch_dtype", "use_cache", "*_dropout"),
+    *("initializer_range", "is_llama_config", "max_position_embeddings", "max_sequence_length"),
+    *(
+        "pretraining_tp",
+        "max_window_layers",
+        "sliding_window",
+        "attn_implementation",
+        "use_flash_*",
+    ),
     *("output_attentions", "output_hidden_states", "output_logits", "chunk_size_feed_forward"),
 )
-MATRICES = {
-    "self_attn.q_proj": "mixer.query",
-    "self_attn.k_proj": "mixer.key",
-    "self_attn.v_proj": "mixer.value",
-    "self_attn.o_proj": "mixer.out",
-    "mlp.gate_proj": "mlp.gate",
-    "mlp.up_proj": "mlp.value",
-    "mlp.down_proj": "mlp.out",
-}
+EMBEDDING, LAYER = ["model.embed_tokens.weight"], "model.layers"
+MLP = [
+    *linear("mlp.gate_proj", "mlp.gate"),
+    *linear("mlp.up_proj", "mlp.value"),
+    *linear("mlp.down_proj", "mlp.out"),
+]
+KEYS_AND_VALUES = [*linear("self_attn.k_proj", "key"), *linear("self_attn.v_proj", "value")]
+ATTENTION = [
+    *linear("self_attn.q_proj", "query"),
+    *KEYS_AND_VALUES,
+    *linear("self_attn.o_proj", "out"),
+    plain("self_attn.q_norm.weight", "query_norm.gain"),
+    plain("self_attn.k_norm.weight", "key_norm.gain"),
+]
+NORMS = [
+    plain("input_layernorm.weight", "mixer_norm.gain"),
+    plain("post_attention_layernorm.weight", "mlp_norm.gain"),
+]
+FINAL_NORM = plain("model.norm.weight", "final_norm.gain")
+WEIGHTS = WeightsTable(
+    EMBEDDING, FINAL_NORM, LAYER, NORMS + MLP, {"attention": ATTENTION, "window": ATTENTION}
+)
 
 
-def convert(settings: Settings, tensors: Tensors) -> tuple[ModelConfig, dict[str, np.ndarray]]:
-    config = _config(settings)
-    weights = {"final_norm.gain": tensors.take("norm.weight")}
-    if config.tied_head:
-        weights["embedding"] = tensors.tied("embed_tokens.weight", "lm_head.weight")
-    else:
-        weights["embedding"] = tensors.take("embed_tokens.weight", 2)
-        weights["head"] = tensors.take("lm_head.weight", 2)
-    for index in range(len(config.layer_names)):
-        theirs, ours = f"layers.{index}.", f"blocks.{index}."
-        weights[f"{ours}mixer_norm.gain"] = tensors.take(f"{theirs}input_layernorm.weight")
-        weights[f"{ours}mlp_norm.gain"] = tensors.take(f"{theirs}post_attention_layernorm.weight")
-        for source, target in MATRICES.items():
-            (weights[f"{ours}{target}.kernel"],) = tensors.kernels(f"{theirs}{source}.weight")
-            if config.mixers["attention"].bias and target.startswith("mixer"):
-                weights[f"{ours}{target}.bias"] = tensors.take(f"{theirs}{source}.bias")
-        tensors.discard(f"{theirs}self_attn.rotary_emb.inv_freq")
-    return config, weights
+def identity(model_type: str, architecture: str, *other_types: str) -> list[Row]:
+    """How `transformers` finds the class, and the two sizes that every family spells alike."""
+    return [
+        fixed("model_type", model_type, *other_types),
+        Row(lambda *_: {}, lambda _: {"architectures": [architecture]}),
+        same("vocab_size", "vocab_size"),
+        same("hidden_size", "width"),
+    ]
 
 
-def _config(settings: Settings) -> ModelConfig:
-    width, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
-    depth = settings.size("num_hidden_layers")
-    settings.require("head_dim", width // heads)
-    settings.require("hidden_act", "silu")
-    settings.require("mlp_bias", False)
-    settings.require("rope_interleaved", False)
-    for key in "is_causal", "use_rope":
-        settings.require(key, True)
-    settings.require("layer_types", ["full_attention"] * min(depth, MAX_DEPTH))
-    if settings.get("use_sliding_window", bool, True):
+def heads(kv_heads: int | None = None, head_dim: int | None = None) -> list[Row]:
+    return [
+        same("num_attention_heads", "attention.heads"),
+        same("num_key_value_heads", "attention.kv_heads", default=kv_heads),
+        same("head_dim", "attention.head_dim", default=head_dim),
+        checked("is_causal", True),
+    ]
+
+
+def _only_full_layers(settings: Settings, depth: int) -> list[str]:
+    if settings.switch("use_sliding_window", True):
         settings.require("sliding_window", None)
-    settings.require("partial_rotary_factor", 1)
-    base = settings.get("rope_theta", int | float, 10_000)
-    for rope in map(settings.section, ("rope_scaling", "rope_parameters")):
-        rope.require("rope_type", "default")
-        rope.require("type", "default")
-        rope.require("partial_rotary_factor", 1)
-        base = rope.get("rope_theta", int | float, base)
-        rope.refuse_unread()
-    attention = AttentionConfig(
-        heads=heads,
-        kv_heads=settings.get("num_key_value_heads", int, None),
-        rotary_base=float(base),
-        bias=settings.get("attention_bias", bool, False),
-    )
-    config = ModelConfig(
-        vocab_size=settings.size("vocab_size"),
-        width=width,
-        layers=("attention",),
-        depth=depth,
-        mixers={"attention": attention},
-        mlp_width=settings.size("intermediate_size"),
-        norm_epsilon=settings.get("rms_norm_eps", float, 1e-6),
-        tied_head=settings.get("tie_word_embeddings", bool, False),
-    )
-    settings.refuse_mathematical("sliding_window", *INERT_KEYS)
-    return config
+    return ["full_attention"] * depth
+
+
+def _whole_heads(settings: Settings, flat: Flat) -> Flat:
+    """Their class insists on it, whatever a head's width."""
+    if flat["width"] % flat["attention.heads"]:
+        raise settings.refuse("num_attention_heads", flat["attention.heads"])
+    return {}
+
+
+LLAMA = Family(
+    "Llama",
+    SettingsTable(
+        ["attention"],
+        [
+            *identity("llama", "LlamaForCausalLM"),
+            listed_layers({"full_attention": "attention"}, _only_full_layers),
+            same("intermediate_size", "mlp_width"),
+            same("mlp_bias", "mlp_bias", bool, False),
+            fixed("hidden_act", "silu"),
+            same("rms_norm_eps", "norm_epsilon", float, 1e-6),
+            same("tie_word_embeddings", "tied_head", bool, False),
+            *heads(),
+            Row(_whole_heads, lambda _: {}),
+            same("attention_bias", "attention.bias", bool, False),
+            rotary(longest=2048),
+            checked("use_rope", True),
+        ],
+        INERT,
+    ),
+    WEIGHTS,
+)

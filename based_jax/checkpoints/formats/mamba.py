@@ -1,78 +1,157 @@
-"""The BASED authors' Mamba checkpoints."""
+"""Mamba and Mamba-2, in the layout of `transformers`."""
 
-import numpy as np
+from typing import Any
 
-from based_jax.checkpoints.formats.conversion import Settings, Tensors
-from based_jax.mixers import MambaConfig
-from based_jax.model.config import ModelConfig
+from based_jax.checkpoints.formats import llama
+from based_jax.checkpoints.formats.family import Family
+from based_jax.checkpoints.formats.settings import Settings
+from based_jax.checkpoints.formats.settings_table import (
+    Flat,
+    Row,
+    SettingsTable,
+    all_layers,
+    checked,
+    fixed,
+    implied,
+    same,
+)
+from based_jax.checkpoints.formats.weights_table import Weight, WeightsTable, linear, plain
 
-# These set initial values or pick a kernel.
-INERT_MIXER_KEYS = ("dt_min", "dt_max", "dt_init", "dt_scale", "dt_init_floor", "use_fast_path")
+# These set initial values or pick a kernel, or are left over from the original's configs.
+_INERT = (
+    *llama.INERT,
+    *("time_step_*", "rescale_prenorm_residual", "residual_in_fp32", "chunk_size", "use_mambapy"),
+    *("use_associative_scan", "d_model", "d_inner", "n_layer", "fused_add_norm", "ssm_cfg"),
+    *("pad_vocab_size_multiple", "norm_before_gate", "intermediate_size", "layer_types"),
+)
+_INFINITY = {"__float__": "Infinity"}
 
-
-def convert(settings: Settings, tensors: Tensors) -> tuple[ModelConfig, dict[str, np.ndarray]]:
-    config = _config(settings)
-    weights = {
-        "embedding": tensors.tied("backbone.embedding.weight", "lm_head.weight"),
-        "final_norm.gain": tensors.take("backbone.norm_f.weight"),
-    }
-    for index in range(len(config.layer_names)):
-        theirs = f"backbone.layers.{index}.mixer."
-        value, gate = tensors.kernels(f"{theirs}in_proj.weight", 2)
-        mixer = {
-            "value.kernel": value,
-            "gate.kernel": gate,
-            "conv.kernel": tensors.taps(f"{theirs}conv1d.weight"),
-            "conv.bias": tensors.take(f"{theirs}conv1d.bias"),
-            "select.kernel": tensors.take(f"{theirs}x_proj.weight", 2).T,
-            "step.kernel": tensors.take(f"{theirs}dt_proj.weight", 2).T,
-            "step_bias": tensors.take(f"{theirs}dt_proj.bias"),
-            "log_rate": tensors.take(f"{theirs}A_log", 2).T,
-            "skip": tensors.take(f"{theirs}D"),
-            "out.kernel": tensors.take(f"{theirs}out_proj.weight", 2).T,
-        }
-        weights |= {f"blocks.{index}.mixer.{name}": array for name, array in mixer.items()}
-        gain = tensors.take(f"backbone.layers.{index}.norm.weight")
-        weights[f"blocks.{index}.mixer_norm.gain"] = gain
-    return config, weights
-
-
-def is_the_authors(settings: Settings) -> bool:
-    """Whether it reads GPT-2's ids, and not GPT-NeoX's as the Mambas of state-spaces do.
-
-    Both say 50,277 ids. The authors' pads them to 50,288, and keeps keys of a GPT-2 config.
-    """
-    if settings.get("n_embd", int, None) or settings.size("vocab_size", 50277) == 50257:
-        return True
-    first = settings.section("ssm_cfg").get("layer", str, "Mamba1") == "Mamba1"
-    return first and settings.padded_vocabulary(default=50277, default_multiple=8) == 50288
+MAMBA_WEIGHTS = [
+    *linear("mixer.in_proj", "value", "gate"),
+    *linear("mixer.conv1d", "conv", taps=True),
+    *linear("mixer.x_proj", "select"),
+    *linear("mixer.dt_proj", "step"),
+    *linear("mixer.out_proj", "out"),
+    plain("mixer.dt_proj.bias", "step_bias"),
+    plain("mixer.A_log", "log_rate"),
+    plain("mixer.D", "skip"),
+]
 
 
-def _config(settings: Settings) -> ModelConfig:
-    settings.require("rms_norm", True)
-    settings.require("tie_embeddings", True)
-    settings.require("d_intermediate", 0)
-    settings.require("attn_layer_idx", [])
-    mixer = settings.section("ssm_cfg")
-    mixer.require("layer", "Mamba1")
-    mixer.require("conv_bias", True)
-    mixer.require("bias", False)
-    rank = mixer.get("dt_rank", int | str, "auto")
-    if isinstance(rank, str) and rank != "auto":
-        raise mixer.refuse("dt_rank", rank)
-    mamba = MambaConfig(
-        state_dim=mixer.size("d_state", 16),
-        expansion=mixer.size("expand", 2),
-        taps=mixer.size("d_conv", 4),
-        step_rank=None if rank == "auto" else rank,
+def mamba2_weights(mixer: str) -> list[Weight]:
+    return [
+        *linear(f"{mixer}.in_proj", "gate", "value", "key", "query", "step"),
+        *linear(f"{mixer}.conv1d", "convs.2", "convs.1", "convs.0", taps=True),
+        *linear(f"{mixer}.out_proj", "out"),
+        plain(f"{mixer}.dt_bias", "step_bias"),
+        plain(f"{mixer}.A_log", "log_rate"),
+        plain(f"{mixer}.D", "skip"),
+        plain(f"{mixer}.norm.weight", "gain"),
+    ]
+
+
+def backbone(kind: str, rows: list[Weight]) -> WeightsTable:
+    return WeightsTable(
+        ["backbone.embeddings.weight", "backbone.embedding.weight"],
+        plain("backbone.norm_f.weight", "final_norm.gain"),
+        "backbone.layers",
+        [plain("norm.weight", "mixer_norm.gain")],
+        {kind: rows},
     )
-    mixer.refuse_unread(*INERT_MIXER_KEYS)
-    return ModelConfig(
-        vocab_size=settings.padded_vocabulary(default=50277, default_multiple=8),
-        width=settings.size("d_model"),
-        layers=("mamba",),
-        depth=settings.size("n_layer"),
-        mixers={"mamba": mamba},
-        mlp="none",
-        norm_epsilon=settings.get("norm_epsilon", float, 1e-5),
-    )
+
+
+def step_rank(key: str) -> Row:
+    def read(settings: Settings, _: Flat) -> Flat:
+        unset = settings.get(key, object, "auto") == "auto"
+        return {"mamba.step_rank": None if unset else settings.size(key)}
+
+    return Row(read, lambda flat: {key: flat["mamba.step_rank"]})
+
+
+def head_width(key: str) -> Row:
+    """They state what the other sizes imply."""
+
+    def width(flat: Flat) -> int:
+        return flat["mamba2.expansion"] * flat["width"] // flat["mamba2.heads"]
+
+    def read(settings: Settings, flat: Flat) -> Flat:
+        settings.require(key, width(flat), "auto")
+        return {}
+
+    return Row(read, lambda flat: {key: width(flat)})
+
+
+def _read_limits(settings: Settings, _: Flat) -> Flat:
+    limits: Any = settings.get("time_step_limit", list, [0, _INFINITY])
+    match limits:
+        case [int() | float() as least, most] if most in (_INFINITY, float("inf")):
+            return {"mamba2.min_step": float(least)}
+        case [int() | float() as least, int() | float() as most]:
+            return {"mamba2.min_step": float(least), "mamba2.max_step": float(most)}
+    raise settings.refuse("time_step_limit", limits)
+
+
+def _write_limits(flat: Flat) -> Flat:
+    least, most = float(flat["mamba2.min_step"]), flat["mamba2.max_step"]
+    if most is None:
+        return {"time_step_limit": [least, _INFINITY]} if least else {}
+    return {"time_step_limit": [least, float(most)]}
+
+
+STEP_LIMITS = Row(_read_limits, _write_limits)
+
+
+def _read_expansion(settings: Settings, flat: Flat) -> Flat:
+    """A stated `intermediate_size` overrides `expand`."""
+    channels = settings.size("intermediate_size", settings.size("expand", 2) * flat["width"])
+    if channels % flat["width"]:
+        raise settings.refuse("intermediate_size", channels)
+    return {"mamba.expansion": channels // flat["width"]}
+
+
+def _shared(kind: str, state_dim: int, tied: bool) -> list[Row]:
+    return [
+        all_layers("num_hidden_layers", kind),
+        implied("mlp", "none"),
+        fixed("hidden_act", "silu"),
+        checked("rms_norm", True),
+        same("layer_norm_epsilon", "norm_epsilon mamba2.norm_epsilon", float, 1e-5),
+        same("tie_word_embeddings", "tied_head", bool, tied),
+        same("state_size", f"{kind}.state_dim", default=state_dim),
+        same("conv_kernel", f"{kind}.taps", default=4),
+        same("use_bias", f"{kind}.bias", bool, False),
+        same("use_conv_bias", f"{kind}.conv_bias", bool, True),
+    ]
+
+
+MAMBA = Family(
+    "Mamba",
+    SettingsTable(
+        ["mamba"],
+        [
+            *llama.identity("mamba", "MambaForCausalLM"),
+            *_shared("mamba", state_dim=16, tied=True),
+            Row(_read_expansion, lambda flat: {"expand": flat["mamba.expansion"]}),
+            step_rank("time_step_rank"),
+        ],
+        _INERT,
+    ),
+    backbone("mamba", MAMBA_WEIGHTS),
+)
+MAMBA2 = Family(
+    "Mamba-2",
+    SettingsTable(
+        ["mamba2"],
+        [
+            *llama.identity("mamba2", "Mamba2ForCausalLM"),
+            *_shared("mamba2", state_dim=128, tied=False),
+            same("expand", "mamba2.expansion", default=2),
+            same("num_heads", "mamba2.heads", default=128),
+            same("n_groups", "mamba2.groups", default=8),
+            head_width("head_dim"),
+            STEP_LIMITS,
+        ],
+        _INERT,
+    ),
+    backbone("mamba2", mamba2_weights("mixer")),
+)

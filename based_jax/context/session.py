@@ -1,0 +1,81 @@
+"""What `based generate` does: a batch at once, a stream, or turn after turn."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from based_jax.context.api import Context, for_text, ids_of_text
+from based_jax.context.conversation import Conversation
+from based_jax.data.chat import encode_chat
+from based_jax.data.incremental import whole_characters
+from based_jax.data.partial_text import text_after
+from based_jax.data.tokenizers import Tokenizer
+from based_jax.inference.generation import generate
+from based_jax.model.language_model import LanguageModel
+
+
+@dataclasses.dataclass(frozen=True)
+class Session:
+    """`options` are those of `Context.stream`."""
+
+    model: LanguageModel
+    tokenizer: Tokenizer
+    options: dict[str, Any]
+    chat: bool = False
+    system: str | None = None
+
+    def batch(self, prompts: Sequence[str]) -> list[dict[str, Any]]:
+        """Each prompt's sample, from one compiled loop."""
+        rows, options = list(map(self._encode, prompts)), for_text(self.tokenizer, self.options)
+        written = generate(self.model, rows, **options)
+        return [
+            {"prompt": prompt, "completion": text_after(self.tokenizer, row, ids), "ids": ids}
+            for prompt, row, ids in zip(prompts, rows, written, strict=True)
+        ]
+
+    def one(self, context: Context, prompt: str, show: Callable[[str], None]) -> dict[str, Any]:
+        """Goes on in `context`, and shows the text as it comes."""
+        context.feed(self._encode(prompt) if self.chat else prompt)
+        before, ids = ids_of_text(context, self.options)
+        ids, kept = itertools.tee(ids)
+        completion = _shown(whole_characters(self.tokenizer, before, ids), show)
+        return {"prompt": prompt, "completion": completion, "ids": list(kept)}
+
+    def turns(
+        self, context: Context, lines: Iterable[str], show: Callable[[str], None]
+    ) -> list[dict]:
+        """Answers each line in turn. An interrupt cuts short the answer, and not the session."""
+        conversation, samples = Conversation(context, self.system), []
+        for turn, line in enumerate(lines):
+            options = self.options | {"key": jax.random.fold_in(self.options["key"], turn)}
+            if self.chat:
+                pieces = conversation.answer(line, **options)
+            else:
+                pieces = context.feed("\n" * bool(len(context)) + line).stream(**options)
+            samples.append({"prompt": line, "completion": _shown(_until_interrupt(pieces), show)})
+            show("\n")
+        return samples
+
+    def _encode(self, prompt: str) -> list[int]:
+        if not self.chat:
+            return self.tokenizer.encode_prompt(prompt)
+        system = [] if self.system is None else [{"role": "system", "content": self.system}]
+        return encode_chat(self.tokenizer, [*system, {"role": "user", "content": prompt}])
+
+
+def _shown(pieces: Iterable[str], show: Callable[[str], None]) -> str:
+    text = ""
+    for piece in pieces:
+        show(piece)
+        text += piece
+    return text
+
+
+def _until_interrupt(pieces: Iterable[str]) -> Iterator[str]:
+    try:
+        yield from pieces
+    except KeyboardInterrupt:
+        return
