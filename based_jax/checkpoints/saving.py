@@ -38,7 +38,8 @@ def write(
     stored: Stored, folder: Source, tokenizer: Tokenizer | Source | None, format: Any
 ) -> None:
     if format == "ours":
-        return export(stored.model, tokenizer_for(stored, tokenizer), stored.data, folder)
+        export(stored.model, tokenizer_for(stored, tokenizer), stored.data, folder)
+        return
     if format not in catalogue.BY_FORMAT:
         raise UserError(f"format must be ours, transformers or authors, not {format!r}")
     family, fields = catalogue.express(stored.model.config, format)

@@ -101,20 +101,16 @@ def _standard_input() -> str:
 
 
 def _check_together(values: flags.FlagValues, prompts: list[str]) -> None:
-    clashes = {
-        "--system needs --chat": values.system is not None and not values.chat,
-        "--chat begins each conversation afresh, so it takes no --load_state or --save_state": values.chat
-        and (values.load_state or values.save_state),
-        "--save_state and --interactive keep one context; give one prompt": len(prompts) > 1
-        and (values.save_state or values.interactive),
-        "with --interactive and --chat, give what comes first as --system": values.interactive
-        and values.chat
-        and prompts,
-        "--interactive runs on one host": values.interactive
-        and (values.cluster or values.coordinator),
-    }
-    for message in filter(clashes.get, clashes):
-        raise UserError(message)
+    if values.system is not None and not values.chat:
+        raise UserError("--system needs --chat")
+    if values.chat and (values.load_state or values.save_state):
+        raise UserError("--chat begins afresh, so it takes no --load_state or --save_state")
+    if len(prompts) > 1 and (values.save_state or values.interactive):
+        raise UserError("--save_state and --interactive keep one context; give one prompt")
+    if values.interactive and values.chat and prompts:
+        raise UserError("with --interactive and --chat, give what comes first as --system")
+    if values.interactive and (values.cluster or values.coordinator or "-" in values.prompt_file):
+        raise UserError("--interactive needs one host, and standard input to itself")
 
 
 def _typed() -> Iterator[str]:

@@ -57,7 +57,7 @@ class Context:
         return self._tokenizer
 
     def feed(self, piece: str | Sequence[int]) -> Self:
-        """Reads more. Pieces of text give the ids of their whole, even if they are cut in a word."""
+        """Reads more. Pieces of text give the ids of their whole, even when cut in a word."""
         if not isinstance(piece, str):
             ids = [int(i) for i in self._checked(piece)]
             self._read([*self._held(), *ids], None)
@@ -91,7 +91,11 @@ class Context:
         stop_tokens: Sequence[int] = (),
     ) -> Iterator[str]:
         """Text as it is written, in whole characters. It also stops at the model's end tokens."""
-        options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "key": key}
+        options: dict[str, Any] = {
+            "max_new_tokens": max_new_tokens,
+            "temperature": temperature,
+            "key": key,
+        }
         options |= {"top_k": top_k, "top_p": top_p, "stop_tokens": stop_tokens}
         return incremental.whole_characters(self.tokenizer, *ids_of_text(self, options))
 

@@ -50,7 +50,7 @@ class Session:
         """Answers each line in turn. An interrupt cuts short the answer, and not the session."""
         conversation, samples = Conversation(context, self.system), []
         for turn, line in enumerate(lines):
-            options = self.options | {"key": jax.random.fold_in(self.options["key"], turn)}
+            options: Any = self.options | {"key": jax.random.fold_in(self.options["key"], turn)}
             if self.chat:
                 pieces = conversation.answer(line, **options)
             else:

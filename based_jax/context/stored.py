@@ -83,7 +83,9 @@ def read(path: str | os.PathLike, reader: Reader) -> tuple[Place, str | None]:
         raise UserError(
             f"the state in {path} does not fit this model's mixers; feed the text again"
         )
-    reader.state = structure.unflatten([_placed(arrays[name], x) for name, x in empty.items()])
+    reader.state = jax.tree.unflatten(
+        structure, [_placed(arrays[name], x) for name, x in empty.items()]
+    )
     reader.logits, reader.length, reader.max_length = (
         arrays.get("logits"),
         note["length"],
@@ -107,7 +109,7 @@ def _check_model(note: dict[str, Any], reader: Reader, path: object) -> None:
 def _note(file: Safetensors) -> Any:
     try:
         return json.loads(file.metadata().get(NOTE, "{}"))
-    except ValueError:
+    except json.JSONDecodeError:
         return {}
 
 

@@ -55,7 +55,9 @@ class Reader:
             piece = ids[start : start + generation.PREFILL_PIECE]
             padding = 0 if len(piece) == 1 else generation.bucket(len(piece)) - len(piece)
             tokens = np.array([[0] * padding + list(piece)], np.int32)
-            segment_ids = np.int32([[0] * padding + [1] * len(piece)]) if padding else None
+            segment_ids = (
+                np.array([[0] * padding + [1] * len(piece)], np.int32) if padding else None
+            )
             with self.mesh():
                 if self._shared:  # A step writes into the state that it is given.
                     self.state, self._shared = _copied(self.state), False

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -88,7 +89,7 @@ class Mamba2(RecurrentMixer[Memory], kind="mamba2", config=Mamba2Config):
         v = split_heads(jax.nn.silu(qkv[2]), config.heads)
         step = jax.nn.softplus(self.step(x) + self.step_bias[...])
         step = jnp.clip(step, config.min_step or None, config.max_step)
-        options = kernel_options(config) | {"log_decay": -step * jnp.exp(self.log_rate[...])}
+        options: Any = kernel_options(config) | {"log_decay": -step * jnp.exp(self.log_rate[...])}
         written = (v * step[..., None]).astype(v.dtype)
         y, matrices = linear_recurrence(q, k, written, memory.matrices, documents, **options)
         y = merge_heads(y + self.skip[...][:, None] * v) * jax.nn.silu(self.gate(x))

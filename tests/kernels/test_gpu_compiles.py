@@ -5,7 +5,15 @@ import functools
 import jax
 import pytest
 
-from pallas_kernels import init_taylor_state, init_window_state, taylor_attention, window_attention
+from pallas_kernels import (
+    init_linear_state,
+    init_taylor_state,
+    init_window_state,
+    linear_attention,
+    taylor_attention,
+    window_attention,
+)
+from pallas_kernels.selective.api import selective_scan
 from pallas_kernels.tools.targets import compile_for
 
 pytestmark = pytest.mark.compilers
@@ -41,3 +49,28 @@ def test_forward_backward_and_decode_compile(operation, backend, target, call):
         both_passes_and_a_step, functools.partial(attend, implementation=backend)
     )
     assert compile_for(target, program, q, v, state, ids).as_text().count(call) >= 4
+
+
+@pytest.mark.parametrize("operation", ["delta rule", "gated taylor"])
+def test_a_gated_operation_compiles(operation):
+    def attend(q, k, v, **rest):
+        gate = jax.nn.log_sigmoid(k[..., 0].astype("float32"))
+        if operation == "gated taylor":
+            return taylor_attention(q, k, v, log_decay=gate, implementation="triton", **rest)
+        gates = {"log_decay": gate, "strength": jax.numpy.exp(gate)}
+        return linear_attention(q, k, v, implementation="triton", **gates, **rest)
+
+    dim, start = (8, init_taylor_state) if operation == "gated taylor" else (64, init_linear_state)
+    q, v = (jax.ShapeDtypeStruct((2, LENGTH, HEADS, n), "bfloat16") for n in (dim, 64))
+    arguments = q, v, start(2, HEADS, dim, 64), jax.ShapeDtypeStruct((2, LENGTH), "int32")
+    program = compile_for("h100", functools.partial(both_passes_and_a_step, attend), *arguments)
+    assert program.as_text().count("triton_kernel_call") >= 4
+
+
+def test_the_selective_scan_compiles():
+    def loss(u, a, b):
+        return selective_scan(u, u.astype("float32"), a, b, b, implementation="triton")[0].var()
+
+    u, b = (jax.ShapeDtypeStruct((2, LENGTH, n), "bfloat16") for n in (256, 16))
+    a = jax.ShapeDtypeStruct((16, 256), "float32")
+    assert compile_for("h100", jax.grad(loss), u, a, b).as_text().count("triton_kernel_call") >= 2

@@ -97,10 +97,10 @@ def test_a_sharded_llama_with_grouped_heads(llama, tensors):
     "change",
     [
         {"rope_scaling": {"rope_type": "llama3"}},
-        {"rope_parameters": {"rope_type": "yarn"}},
+        {"rope_parameters": {"rope_type": "dynamic"}},
         {"sliding_window": 8},
         {"hidden_act": "gelu"},
-        {"head_dim": 8},
+        {"rope_interleaved": True},
         {"partial_rotary_factor": 0.5},
         {"attn_logit_softcapping": 30.0},
         {"embedding_multiplier": 12},

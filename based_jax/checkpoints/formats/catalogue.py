@@ -37,9 +37,10 @@ def recognise(fields: dict[str, Any], source: str) -> tuple[Family, ModelConfig]
         family = authors_mamba.MAMBA if "ssm_cfg" in fields else authors.BASED
     elif (family := BY_MODEL_TYPE.get(kind)) is None:  # type: ignore[assignment]
         name = "GPT-2's own architecture" if kind == "gpt2" else f"model_type={kind!r}"
+        name += ", a mixture of experts," * ("moe" in str(kind))
         raise UserError(
-            f"{source}: {name}{', a mixture of experts,' * ('moe' in str(kind))} is not implemented; "
-            f"give one of {', '.join(BY_MODEL_TYPE)}, a model of the BASED authors', or one of ours"
+            f"{source}: {name} is not implemented; give one of {', '.join(BY_MODEL_TYPE)}, "
+            "a model of the BASED authors', or one of ours"
         )
     return family, family.settings.read(settings)
 

@@ -46,9 +46,10 @@ NORMS = [
     plain("post_attention_layernorm.weight", "mlp_norm.gain"),
 ]
 FINAL_NORM = plain("model.norm.weight", "final_norm.gain")
-WEIGHTS = WeightsTable(
-    EMBEDDING, FINAL_NORM, LAYER, NORMS + MLP, {"attention": ATTENTION, "window": ATTENTION}
-)
+
+
+def weights(*kinds: str) -> WeightsTable:
+    return WeightsTable(EMBEDDING, FINAL_NORM, LAYER, NORMS + MLP, dict.fromkeys(kinds, ATTENTION))
 
 
 def identity(model_type: str, architecture: str, *other_types: str) -> list[Row]:
@@ -103,5 +104,5 @@ LLAMA = Family(
         ],
         INERT,
     ),
-    WEIGHTS,
+    weights("attention"),
 )

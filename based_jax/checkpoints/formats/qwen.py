@@ -80,7 +80,7 @@ QWEN2 = Family(
         ],
         [*llama.INERT, "attention_bias"],
     ),
-    llama.WEIGHTS,
+    llama.weights("attention", "window"),
 )
 QWEN3 = Family(
     "Qwen3",
@@ -96,7 +96,7 @@ QWEN3 = Family(
         ],
         llama.INERT,
     ),
-    llama.WEIGHTS,
+    llama.weights("attention", "window"),
 )
 
 

@@ -107,7 +107,7 @@ class SettingsTable:
         layers = tuple(flat.pop("layers"))
         mixers = {kind: _mixer(kind, flat) for kind in dict.fromkeys(layers)}
         pattern = {"layers": layers[:1], "depth": len(layers)} if len(mixers) == 1 else {}
-        model = {"layers": layers, "mixers": mixers} | _within(flat, "") | pattern
+        model: Flat = {"layers": layers, "mixers": mixers} | _within(flat, "") | pattern
         return ModelConfig(**model)
 
     def write(self, config: ModelConfig) -> Flat:

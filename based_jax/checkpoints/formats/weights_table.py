@@ -112,7 +112,7 @@ class WeightsTable:
         tables = {
             n: claim(names, blueprint.shapes[n].shape) for n, names in self._tables(blueprint)
         }
-        rows = [(row, *claim([row.name], row.their_shape)) for row in self._rows(blueprint)]
+        rows = [(row, claim([row.name], row.their_shape)[0]) for row in self._rows(blueprint)]
         if unclaimed:
             name = min(unclaimed.values())
             raise UserError(f"{source} has the unknown weight {name}; check its config.json")

@@ -84,7 +84,7 @@ def linear_slopes(
         pairs += strength[:, None] * overlaps
         d_overlap *= strength[:, None]
         d_overlap = (d_overlap + tl.trans(d_overlap)).to(d_scores.dtype)
-    up_to, after = tl.sum(pairs, 1) - tl.sum(pairs, 0), tl.zeros([plan.chunk], tl.float32)
+    up_to, after = tl.sum(pairs, 1) - tl.sum(pairs, 0), tl.full([plan.chunk], 0, tl.float32)
 
     read, write, keep = tiles.across(coarse, fine, index, plan)
     memory_at = tiles.stored(memories, index, plan)
@@ -123,7 +123,7 @@ def _pairs(
     plan: tl.constexpr,
 ) -> tl.tensor:
     """Each reader's product with each writer."""
-    total = tl.zeros([plan.chunk, plan.chunk], tl.float32)
+    total = tl.full([plan.chunk, plan.chunk], 0, tl.float32)
     for first in tl.range(0, width, plan.strip, disable_licm=True):
         columns = first + tl.arange(0, plan.strip)
         x = tiles.load(readers, start, columns, width, plan)
@@ -136,7 +136,7 @@ def _through(
     payloads: tl.tensor, memory: tl.tensor, start: tl.tensor, rows: tl.tensor, plan: tl.constexpr
 ) -> tl.tensor:
     """Each token's payload times some rows of a memory, transposed."""
-    total = tl.zeros([plan.chunk, plan.strip], tl.float32)
+    total = tl.full([plan.chunk, plan.strip], 0, tl.float32)
     for first in tl.range(0, plan.value_dim, plan.strip, disable_licm=True):
         columns = first + tl.arange(0, plan.strip)
         part = tl.load(tiles.matrix(memory, rows, columns, plan), tiles.inside(columns, plan), 0.0)
@@ -147,7 +147,7 @@ def _through(
 
 @triton.jit
 def _row_products(a: tl.tensor, b: tl.tensor, start: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    total = tl.zeros([plan.chunk], tl.float32)
+    total = tl.full([plan.chunk], 0, tl.float32)
     for first in tl.range(0, plan.value_dim, plan.strip, disable_licm=True):
         columns = first + tl.arange(0, plan.strip)
         x = tiles.load(a, start, columns, plan.value_dim, plan).to(tl.float32)

@@ -112,9 +112,9 @@ def _load(moments: tl.tensor, plan: tl.constexpr) -> tuple:
     if plan.has_moments:
         n, m, gram, padding = _load_from(moments + _offset(plan), plan)
     else:
-        n, m = tl.full([], 0, tl.float32), tl.zeros([plan.span], tl.float32)
-        gram = tl.zeros([plan.span, plan.span], tl.float32)
-        padding = tl.zeros([plan.features - plan.constant], tl.float32)
+        n, m = tl.full([], 0, tl.float32), tl.full([plan.span], 0, tl.float32)
+        gram = tl.full([plan.span, plan.span], 0, tl.float32)
+        padding = tl.full([plan.features - plan.constant], 0, tl.float32)
     return n, m, gram, padding
 
 

@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 
 import based_jax
+from based_jax.data.chat import encode_chat
 from based_jax.data.partial_text import text_after
+
+pytestmark = pytest.mark.peers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 PROMPT = "The capital of France is Paris. In 1889, the city opened a tower, which"
@@ -19,9 +22,10 @@ QUESTIONS = [
 ]
 
 
-@pytest.mark.slow
 def test_logits_and_greedy_text():
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    import torch
+    import transformers
+
     theirs = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     their_tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     ours, tokenizer = based_jax.load(MODEL), based_jax.load_tokenizer(MODEL)
@@ -39,22 +43,23 @@ def test_logits_and_greedy_text():
     assert based_jax.generate(ours, [ids], max_new_tokens=32) == [text.tolist()]
 
 
-@pytest.mark.slow
 def test_an_instruct_model_stops_where_transformers_stops():
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    import torch
+    import transformers
+
     name, most = f"{MODEL}-Instruct", 24
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     their_tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    prompts, wanted = [], []
+    prompts, wanted, tokenizer = [], [], based_jax.load_tokenizer(name)
     for question in QUESTIONS:
         chat = their_tokenizer.apply_chat_template(
             [{"role": "user", "content": question}], add_generation_prompt=True, return_dict=True
         )
         prompts.append(ids := chat["input_ids"])
+        assert ids == encode_chat(tokenizer, [{"role": "user", "content": question}])
         written = theirs.generate(torch.tensor([ids]), max_new_tokens=most, do_sample=False)
         wanted.append(written[0, len(ids) :].tolist())
 
-    tokenizer = based_jax.load_tokenizer(name)
     stops = tokenizer.special.end_ids
     rows = based_jax.generate(based_jax.load(name), prompts, max_new_tokens=most, stop_tokens=stops)
     for prompt, row, want in zip(prompts, rows, wanted, strict=True):

@@ -1,0 +1,58 @@
+"""Cuts in a text leave no trace, going in or coming out."""
+
+import random
+
+import pytest
+
+import based_jax
+from based_jax.data.incremental import OpenText, whole_characters
+from tests.data.test_tokenizers import byte_pair_file
+from tests.pretrained.test_special_tokens import CHAIN
+
+WORDS = [
+    "the",
+    " the",
+    " mill",
+    " turns",
+    "th",
+    "e",
+    " ",
+    "   ",
+    "\n",
+    "东京",
+    "🙂",
+    "<s>",
+    "12345",
+]
+
+
+@pytest.fixture(params=["bytes", "byte pairs", "pieces"])
+def tokenizer(request, tmp_path):
+    sources = {"byte pairs": byte_pair_file(tmp_path / "tokenizer.json"), "pieces": CHAIN}
+    return based_jax.load_tokenizer(sources.get(request.param, "bytes"))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_pieces_give_the_ids_of_the_whole_and_keep_only_a_short_tail(tokenizer, seed):
+    rng = random.Random(seed)
+    text = rest = "".join(rng.choices(WORDS, k=800))
+    ids, end = [], OpenText()
+    while rest:
+        size = rng.choice([1, 2, 5, 90])
+        settled, end = end.add(tokenizer, rest[:size])
+        ids, rest = ids + settled, rest[size:]
+        assert len(end.tail) < 620
+    assert [*ids, *end.held] == tokenizer.encode(text)
+
+
+@pytest.mark.parametrize("text", ["s", " mill", "\n\nthe", "东"])
+def test_text_after_ids_gains_no_space(tokenizer, text):
+    ids, end = OpenText.after_ids(tokenizer).add(tokenizer, text)
+    assert tokenizer.decode([*tokenizer.encode("the"), *ids, *end.held]) == "the" + text
+
+
+def test_a_stream_never_shows_half_a_character(tokenizer):
+    text = "".join(random.Random(0).choices(WORDS, k=200))
+    before, ids = tokenizer.encode("the"), tokenizer.encode(f"the {text}")
+    pieces = list(whole_characters(tokenizer, before, ids[len(before) :]))
+    assert "".join(pieces) == f" {text}" and len(pieces) > 150
