@@ -27,6 +27,7 @@ def run_examples(page, folder):
         "sweeps.md",
         "hierarchy.md",
         "python.md",
+        "contexts.md",
         "checking.md",
         "reuse.md",
         "gated-kernels.md",

@@ -35,6 +35,13 @@ def test_a_model_gives_the_logits_that_it_gave(name):
     assert based_jax.load_tokenizer(name).encode("the") == list(b"the")
 
 
+@pytest.mark.slow
+def test_a_saved_context_goes_on_as_one_call_would():
+    model, text = based_jax.load("export"), b"the quick brown fox jumps o"
+    got = based_jax.Context.load("context.state", model).feed(" o").generate_ids(max_new_tokens=4)
+    assert [got] == based_jax.generate(model, [list(text)], max_new_tokens=4)
+
+
 def test_a_run_goes_on_as_it_would_have(stored):
     based("train", "--config=run/config.yaml", "--workdir=run", "--set=train.steps=6")
     want = json.loads((stored / "run_losses.json").read_text())

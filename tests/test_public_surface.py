@@ -67,11 +67,12 @@ def members(name, value):
     )
     if dataclasses.is_dataclass(value):
         yield name + kind
-        for place, field in enumerate(dataclasses.fields(value)):
+        positional = [field for field in dataclasses.fields(value) if not field.kw_only]
+        for field in dataclasses.fields(value):
             plain = not (
                 field.default is dataclasses.MISSING or dataclasses.is_dataclass(field.default)
             )
-            position = "keyword" if field.kw_only else f"field {place}"
+            position = "keyword" if field.kw_only else f"field {positional.index(field)}"
             yield f"{name} {position}: {field.name}" + (f"={field.default!r}" if plain else "")
     else:
         yield name + arguments(value.__new__ if issubclass(value, tuple) else value.__init__) + kind
@@ -81,6 +82,8 @@ def members(name, value):
         if key == "__call__" or not key.startswith("_"):
             if inspect.isfunction(member):
                 yield f"{name}.{key}{arguments(member)}"
+            elif isinstance(member, classmethod) and not issubclass(value, tuple):
+                yield f"{name}.{key}{arguments(getattr(value, key))}"
             elif isinstance(member, property):
                 yield f"{name}.{key}"
 

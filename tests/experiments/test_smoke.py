@@ -51,6 +51,12 @@ def test_repeats_compares_models_of_equal_size(tmp_path):
 
 
 @pytest.mark.slow
+def test_questions_get_the_same_answers_both_ways(llama, tmp_path):  # noqa: F811
+    result = smoke("questions", tmp_path / "out", f"--checkpoint={llama}", package="benchmarks")
+    assert [row["same"] for row in result["rows"]] == [True, True]
+
+
+@pytest.mark.slow
 def test_throughput_rows_are_complete_and_accurate(tmp_path):
     result = smoke("throughput", tmp_path)
     assert {row["phase"] for row in result["rows"]} == {
