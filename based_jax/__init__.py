@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from based_jax.description import describe
     from based_jax.evaluation.api import evaluate
     from based_jax.inference.generation import generate
+    from based_jax.linearization.api import linearize
     from based_jax.mixers.base import Mixer
     from based_jax.mixers.recurrent import RecurrentMixer
     from based_jax.model.config import ModelConfig
@@ -36,6 +37,7 @@ __all__ = [
     "evaluate",
     "generate",
     "hierarchy_layers",
+    "linearize",
     "load",
     "load_config",
     "load_tokenizer",
@@ -56,6 +58,7 @@ __getattr__, __dir__ = lazy.exports(
         "context.api": ["Context"],
         "evaluation.api": ["evaluate"],
         "inference.generation": ["generate"],
+        "linearization.api": ["linearize"],
         "mixers.base": ["Mixer"],
         "mixers.recurrent": ["RecurrentMixer"],
         "model.config": ["ModelConfig"],

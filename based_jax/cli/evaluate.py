@@ -20,6 +20,10 @@ def define_flags(values: flags.FlagValues) -> None:
         flags.DEFINE_multi_string(name, [], text, values)
     options.define_format(values)
     flags.DEFINE_bool("slice", False, "Scores the recall slice, by the run's own data.", values)
+    flags.DEFINE_bool("needle", False, "Scores retrieval, by length and depth.", values)
+    text = "Its lengths in tokens; a quarter, a half and all of --length if unset."
+    flags.DEFINE_list("needle_lengths", [], text, values)
+    flags.DEFINE_list("needle_kinds", [], "`single` or `multi`, if not both.", values)
     text = "lm-eval's tasks, or the groups paper_zero_shot, paper_recall and superglue."
     flags.DEFINE_list("tasks", [], text, values)
     flags.DEFINE_list("shots", [], "How many examples precede a task's prompt, as in 0,5.", values)
@@ -37,6 +41,8 @@ def define_flags(values: flags.FlagValues) -> None:
         ("max_tokens", None, 1, "Scores only the first this many tokens of each --data."),
         ("limit", None, 1, "Scores only the first this many examples of each task."),
         ("slice_threshold", 1250, 0, "The most times that a slice's bigram occurs in training."),
+        ("needle_documents", None, 1, "The documents of each kind and length; 32 if unset."),
+        ("seed", None, 0, "Fixes the needles and their documents; 0 if unset."),
     ):
         flags.DEFINE_integer(name, default, text, least, flag_values=values)
 
@@ -51,8 +57,9 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
         raise UserError(f"--shots looks like 0,1,5, not {','.join(values.shots)!r}")
     if bad := [entry for entry in values.task_data if not entry.partition("=")[2]]:
         raise UserError(f"--task_data looks like piqa=valid.jsonl, not {bad[0]!r}")
+    given["needle_lengths"] = [int(n) if n.isdecimal() else n for n in values.needle_lengths]
     given["shots"] = list(map(int, values.shots))
     given["task_data"] = dict(entry.split("=", 1) for entry in values.task_data)
-    if not values.output and (values.recall or values.tasks):
+    if not values.output and (values.recall or values.tasks or values.needle):
         given["output"] = f"evals/{time.strftime('%Y-%m-%d-%H%M%S')}-{os.getpid()}"
     return evaluate(values.checkpoint, mesh=mesh, **given)

@@ -15,6 +15,7 @@ COMMANDS = {
     "generate": ("generate", "Continue a prompt."),
     "prepare": ("prepare", "Tokenise a corpus into a token store."),
     "export": ("export", "Write safetensors, with some layers replaced if you like."),
+    "linearize": ("linearize", "Turn a Transformer into a hybrid with a small state."),
     "verify": ("verify", "Check a token store or a run against its checksums."),
     "describe": ("describe", "Count a config's parameters and state."),
     "check": ("check", "Hold each mixer of a config to the contracts."),

@@ -74,6 +74,11 @@ def mesh_config(overrides: Sequence[str]) -> MeshConfig:
     return from_fields(MeshConfig, fields.get("mesh"), "mesh.")
 
 
+def with_settings(cls: type[T], fields: dict[str, Any], overrides: Sequence[str]) -> T:
+    """A config dataclass from plain values and overrides such as `mesh.fsdp=2`."""
+    return from_fields(cls, _overridden(fields, overrides))
+
+
 def from_fields(cls: type[T], fields: Any, where: str = "", *, may_import: bool = True) -> T:
     """Builds a config dataclass from plain values; `where` prefixes the keys in errors."""
     fields = {} if fields is None else fields

@@ -12,10 +12,11 @@ from pallas_kernels.errors import UserError
 RUN = "config.yaml tokenizer.json checkpoints damaged metrics.jsonl loss.png tensorboard"
 _SWEEP = "rows runs rows.jsonl sweep.png xla"
 _EXPORT = "model.safetensors tokenizer.json finetune.yaml"
-_EVALUATION = "results.txt predictions.jsonl samples.jsonl classes.jsonl"
+_EVALUATION = "results.txt predictions.jsonl samples.jsonl classes.jsonl needles.jsonl needle.png"
 # A file that names its own format, that format, and what is written beside it.
 _WRITTEN = (
     ("run.json", "run", f"{RUN} xla wandb"),
+    ("linearization.json", "linearization", f"{_EXPORT} fit distill xla"),
     ("trial.json", "sweep trial", ""),
     ("rows.jsonl", "sweep row", _SWEEP),
     ("config.json", "export", _EXPORT),

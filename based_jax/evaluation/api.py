@@ -11,8 +11,9 @@ from jax.sharding import Mesh
 from based_jax.checkpoints.loading import Source, Stored, load_stored, origin_of
 from based_jax.checkpoints.saving import tokenizer_for
 from based_jax.config.loading import Paths, as_paths
+from based_jax.data.own_files import check_plot_replaceable
 from based_jax.data.tokenizers import Tokenizer
-from based_jax.evaluation import recall, results
+from based_jax.evaluation import needle, recall, results
 from based_jax.evaluation.harness.suites import Suite
 from based_jax.evaluation.on_data import on_data
 from based_jax.evaluation.request import DATA_KEYS, NEEDS, Request
@@ -77,10 +78,12 @@ def _evaluate(source: Any, tokenizer: Any, mesh: Mesh | None, asked: Request) ->
     local = {name: storage.resolve(path) for name, path in asked.task_data.items()}
     suite = Suite(asked.tasks, local, asked.shots) if asked.tasks else None
     stored, model = _opened(source, tokenizer, mesh, asked)
-    scores_data = not (questions or suite) or asked.given(*DATA_KEYS)
+    scores_data = not (questions or suite or asked.needle) or asked.given(*DATA_KEYS)
     if output := asked.output:
         classifies = scores_data and stored.data.classes and asked.data
-        kinds = {"predictions": questions, "samples": suite, "classes": classifies}
+        kinds: Any = {"predictions": questions, "samples": suite, "classes": classifies}
+        if kinds.setdefault("needles", asked.needle):
+            hosts.together(lambda: check_plot_replaceable(storage.resolve(output) / needle.PLOT))
         hosts.on_first(lambda: results.claim(output, [f"{k}.jsonl" for k in kinds if kinds[k]]))
 
     result, predictions = on_data(asked, stored, model) if scores_data else ({}, {})
@@ -92,6 +95,12 @@ def _evaluate(source: Any, tokenizer: Any, mesh: Mesh | None, asked: Request) ->
     if suite:
         scores, predictions["samples"] = suite.run(model, asked.limit)
         result |= scores
+    if asked.needle:
+        scores, predictions["needles"] = needle.needles(model, asked)
+        result |= scores
+    if output and asked.needle:
+        result["plot"] = str(storage.resolve(output) / needle.PLOT)
+        hosts.on_first(lambda: needle.draw(result["needle_by_depth"], result["plot"]))
     if output:
         result["output"] = output
         name = None if isinstance(source, LanguageModel) else os.fspath(source)

@@ -17,6 +17,7 @@ DATA_KEYS = ("data", "max_tokens", "text_field", "format", *SLICE_KEYS)
 # Each of these does nothing without one of those that it maps to.
 NEEDS = {"task_data": ["tasks"], "shots": ["tasks"], "limit": ["tasks", "recall"]}
 NEEDS |= {"prompt_field": ["recall", "data"], "answer_field": ["recall"]}
+NEEDS |= dict.fromkeys(["needle_lengths", "needle_kinds", "needle_documents", "seed"], ["needle"])
 
 
 @dataclasses.dataclass
@@ -41,17 +42,34 @@ class Request:
     max_tokens: int | None = None
     limit: int | None = None
     slice_threshold: int | None = None
+    needle: bool = False
+    needle_lengths: Sequence[int] = ()
+    needle_kinds: Sequence[str] = ()
+    needle_documents: int | None = None
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         self.data, self.train_data = as_paths(self.data), as_paths(self.train_data)
         self.tasks = self.tasks.split(",") if isinstance(self.tasks, str) else self.tasks
         self.shots = [self.shots] if isinstance(self.shots, int) else self.shots
         self.output = self.output and os.fspath(self.output)
-        for key in "length", "batch_size", "max_tokens", "limit", "slice_threshold":
+        for key in (
+            "length",
+            "batch_size",
+            "max_tokens",
+            "limit",
+            "slice_threshold",
+            "needle_documents",
+            "seed",
+        ):
             if not isinstance(value := getattr(self, key), numbers.Integral | None):
                 raise UserError(f"{key} must be a whole number, not {value!r}")
-        checks.at_least(1, self, "length", "batch_size", "max_tokens", "limit")
-        checks.at_least(0, self, "slice_threshold")
+        checks.at_least(1, self, "length", "batch_size", "max_tokens", "limit", "needle_documents")
+        checks.at_least(0, self, "slice_threshold", "seed")
+        if not all(isinstance(n, numbers.Integral) and n > 0 for n in self.needle_lengths):
+            raise UserError(f"needle_lengths looks like 512,2048, not {self.needle_lengths}")
+        if unknown := set(self.needle_kinds) - {"single", "multi"}:
+            raise UserError(f"needle_kinds are single and multi, not {min(unknown)!r}")
         checks.literals(self)
 
     def given(self, *keys: str) -> str | None:

@@ -36,10 +36,19 @@ LEAST_SAVING = 0.25
 
 
 class Score(NamedTuple):
-    """ln p(continuation | context), and whether greedy decoding would have written it."""
+    """ln p(continuation | context), and whether greedy decoding would have written it.
+
+    `greedy_tail` counts the last tokens that it would have written, given all before them.
+    """
 
     log_likelihood: float
     greedy: bool
+    greedy_tail: int = 0
+
+    @classmethod
+    def of(cls, likelihoods: np.ndarray, greedy: np.ndarray) -> "Score":
+        tail = int(np.logical_and.accumulate(greedy[::-1]).sum())
+        return cls(float(likelihoods.sum()), tail == len(greedy), tail)
 
 
 def score_continuations(
@@ -79,13 +88,16 @@ def _score_packed(
                 stop = 0
                 for segment, pair in enumerate(members, 1):
                     start, stop = stop, stop + _inputs(pair)
-                    spans[pair] = span = np.s_[row, start:stop]
+                    span, spans[pair] = (
+                        np.s_[row, start:stop],
+                        np.s_[row, stop - len(pair[1]) : stop],
+                    )
                     tokens[span], segment_ids[span] = (pair[0] + pair[1])[:-1], segment
-                    labels[row, stop - len(pair[1]) : stop] = pair[1]
+                    labels[spans[pair]] = pair[1]
             features, _ = _hidden(model, tokens, segment_ids, None, layout)
             likelihoods, greedy = _judge(model, features, labels, layout)
             for pair, span in spans.items():
-                yield pair, Score(float(likelihoods[span].sum()), bool(greedy[span].all()))
+                yield pair, Score.of(likelihoods[span], greedy[span])
 
 
 def _packed(pairs: list[Pair]) -> dict[int, list[list[Pair]]]:
@@ -133,7 +145,8 @@ def _continue(
     for piece in _slices(tokens.shape[1], HEAD_PIECES):
         features, state = _hidden(model, tokens[piece], tokens[piece] != IGNORED, state, layout)
         likelihoods[piece], greedy[piece] = _judge(model, features, labels[piece], layout)
-    return map(Score, likelihoods.sum(axis=1).tolist(), greedy.all(axis=1).tolist())
+    spans = (np.s_[row, : len(ending)] for row, (_, ending) in enumerate(pairs))
+    return (Score.of(likelihoods[span], greedy[span]) for span in spans)
 
 
 def _hidden(

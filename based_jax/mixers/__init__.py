@@ -8,6 +8,7 @@ from based_jax.mixers.gated_taylor import GatedTaylor, GatedTaylorConfig
 from based_jax.mixers.gla import GLA, GLAConfig
 from based_jax.mixers.h3 import H3, H3Config
 from based_jax.mixers.hyena import Hyena, HyenaConfig
+from based_jax.mixers.joined import JoinedAttention, JoinedConfig
 from based_jax.mixers.linear import LinearAttention, LinearConfig
 from based_jax.mixers.log_linear import LogLinearAttention, LogLinearConfig
 from based_jax.mixers.mamba import Mamba, MambaConfig
@@ -34,6 +35,8 @@ __all__ = [
     "H3Config",
     "Hyena",
     "HyenaConfig",
+    "JoinedAttention",
+    "JoinedConfig",
     "LinearAttention",
     "LinearConfig",
     "LogLinearAttention",

@@ -75,13 +75,18 @@ class WindowConfig(AttentionConfig):
 
     Attributes:
         window: the number of keys that a query sees, its own included.
+        sinks: how many of a document's first keys stay in view after they leave the window.
     """
 
     window: int = 64
+    sinks: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.at_least(1, self, "window")
+        checks.at_least(0, self, "sinks")
+        if self.sinks and self.dropout:
+            raise UserError("a window with sinks has no dropout on its weights; set it to 0")
 
 
 class Attention(Mixer[WindowState], kind="attention", config=AttentionConfig):
@@ -90,6 +95,7 @@ class Attention(Mixer[WindowState], kind="attention", config=AttentionConfig):
     def make_layers(self, config: AttentionConfig, parts: Parts) -> None:
         self.config, self.takes_key = config, config.dropout > 0
         self.window = config.window if isinstance(config, WindowConfig) else None
+        self.sinks = config.sinks if isinstance(config, WindowConfig) else 0
         self.kv_heads = config.kv_heads or config.heads
         self.head_dim = config.head_dim or checks.head_width(parts.width, config.heads)
         self.rotary_dim = int(config.rotary_fraction * self.head_dim)
@@ -118,6 +124,7 @@ class Attention(Mixer[WindowState], kind="attention", config=AttentionConfig):
             window=self.window,
             max_length=max_length,
             dtype=self.out.dtype,
+            sinks=self.sinks,
         )
 
     @on_any_mesh
@@ -134,8 +141,11 @@ class Attention(Mixer[WindowState], kind="attention", config=AttentionConfig):
             q, k = self._rotated(q, k, None, segment_ids)
             y = attend_with_dropout(q, k, v, segment_ids, self.window, self.config.dropout, key)
             return self._output(x, y), None
-        before = self._state_before if self.sequence_parallel else None
-        y, state = per_shard(self._attend, (q, k, v), state, segment_ids, state_before=before)
+        # A document's first keys may lie any number of devices back.
+        before = self._state_before if self.sequence_parallel and not self.sinks else None
+        y, state = per_shard(
+            self._attend, (q, k, v), state, segment_ids, state_before=before, **self._per_head()
+        )
         return self._output(x, y), state
 
     def _heads(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -151,11 +161,21 @@ class Attention(Mixer[WindowState], kind="attention", config=AttentionConfig):
         y = merge_heads(y)
         return self.out(y * jax.nn.sigmoid(self.gate(x)) if self.config.output_gate else y)
 
+    def _per_head(self) -> dict[str, jax.Array]:
+        """Weights, [..., heads], that a subclass's `attend_rotated` takes."""
+        return {}
+
     def _attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, state: Any, segment_ids: jax.Array | None
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        state: Any,
+        segment_ids: jax.Array | None,
+        **weights: jax.Array,
     ) -> tuple[jax.Array, Any]:
         q, k = self._rotated(q, k, state, segment_ids)
-        return self.attend_rotated(q, k, v, state, segment_ids)
+        return self.attend_rotated(q, k, v, state, segment_ids, **weights)
 
     def _rotated(
         self, q: jax.Array, k: jax.Array, state: Any, segment_ids: jax.Array | None
@@ -183,6 +203,7 @@ class Attention(Mixer[WindowState], kind="attention", config=AttentionConfig):
             segment_ids=segment_ids,
             implementation=self.config.implementation,
             interpret=self.config.interpret,
+            sinks=self.sinks,
         )
 
     def _state_before(
@@ -195,11 +216,11 @@ class Attention(Mixer[WindowState], kind="attention", config=AttentionConfig):
         return self._attend(q, k, v, state=empty, segment_ids=ids)[1]
 
     def mixing_flops(self, length: int) -> float:
-        keys = min(self.window or length, (length + 1) / 2)
+        keys = min((self.window or length) + self.sinks, (length + 1) / 2)
         return 4 * keys * self.config.heads * self.head_dim
 
     def paper_state_entries(self, length: int) -> int:
-        return 2 * min(length, self.window or length) * self.kv_heads * self.head_dim
+        return 2 * min(length, (self.window or length) + self.sinks) * self.kv_heads * self.head_dim
 
 
 class WindowAttention(Attention, kind="window", config=WindowConfig):

@@ -55,7 +55,7 @@ class SparseAttention(Attention, kind="sparse", config=SparseConfig):
     config: SparseConfig
 
     def init_state(self, batch_size: int, max_length: int | None = None) -> Any:
-        ring, segment = super().init_state(batch_size, max_length)
+        ring, segment, _ = super().init_state(batch_size, max_length)
         return SparseState(ring, segment, self._summarise(ring))
 
     def attend_rotated(

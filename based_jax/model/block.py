@@ -40,13 +40,18 @@ class Block(nnx.Module):
         if key is not None and mix.takes_key:
             mix = functools.partial(mix, key=jax.random.fold_in(key, 2))
         mixed, state = mix(self.mixer_norm(h), state=state, segment_ids=segment_ids)
+        return self.after_mixing(h, mixed, key), state
+
+    def after_mixing(
+        self, h: jax.Array, mixed: jax.Array, key: jax.Array | None = None
+    ) -> jax.Array:
         h += scaled(dropout(mixed, self.dropout, key, 0), self.scale)
         if self.mlp_norm is not None:
             x = self.mlp_norm(h)
             h += scaled(
                 dropout(x if self.mlp is None else self.mlp(x), self.dropout, key, 1), self.scale
             )
-        return h, state
+        return h
 
 
 def _takes_arranged(mixer: Mixer) -> bool:

@@ -12,6 +12,7 @@ from based_jax.mixers import Attention, AttentionConfig, TaylorAttention
 from based_jax.mixers.base import mixer_for
 from based_jax.mixers.parts.settings import was_named
 from based_jax.model.block import Block
+from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import LanguageModel
 from based_jax.model.weights import Blueprint, weights_of
 from based_jax.system import terminal
@@ -37,17 +38,18 @@ def replace_mixers(
     grouped-query attention in a Taylor layer, copied to each head of their group. The rest are
     drawn afresh, and a warning names them.
     """
-    names, mixers = list(model.config.layer_names), dict(model.config.mixers)
-    for index, mixer in replacements.items():
-        if index not in range(len(names)):
-            raise UserError(f"there is no layer {index}; they run from 0 to {len(names) - 1}")
-        mixer = _inheriting(mixer, model.config.mixers[names[index]])
-        name = mixer_for(mixer).kind.rpartition(":")[2]
-        names[index] = name if mixers.get(name, mixer) == mixer else f"{name}_{index}"
-        mixers[names[index]] = mixer
-    used = {name: mixer for name, mixer in mixers.items() if name in names}
-    config = dataclasses.replace(model.config, layers=tuple(names), depth=None, mixers=used)
+    hybrid, changes = replaced(model, replacements, rngs)
+    for change, layers in changes.items():
+        terminal.warn(f"in layer {', '.join(layers)}, these weights are {change}.")
+    return hybrid
 
+
+def replaced(
+    model: LanguageModel, replacements: Mapping[int, Any], rngs: nnx.Rngs
+) -> tuple[LanguageModel, dict[str, list[str]]]:
+    """`replace_mixers`, with the layers of each change in place of a warning."""
+    config = replaced_config(model.config, replacements)
+    names, mixers = config.layer_names, config.mixers
     weights, changes = weights_of(model), collections.defaultdict(list)
     for index in replacements:
         old, new = model.blocks[index].mixer, Block(config, mixers[names[index]], rngs=rngs).mixer
@@ -60,9 +62,20 @@ def replace_mixers(
         for verb, which in ("drawn afresh", drawn), ("dropped", sorted(kept.keys() - fresh.keys())):
             if which:
                 changes[f"{verb}: {', '.join(which)}"].append(str(index))
-    for change, layers in changes.items():
-        terminal.warn(f"in layer {', '.join(layers)}, these weights are {change}.")
-    return Blueprint(config).build(weights)
+    return Blueprint(config).build(weights), changes
+
+
+def replaced_config(model: ModelConfig, replacements: Mapping[int, Any]) -> ModelConfig:
+    names, mixers = list(model.layer_names), dict(model.mixers)
+    for index, mixer in replacements.items():
+        if index not in range(len(names)):
+            raise UserError(f"there is no layer {index}; they run from 0 to {len(names) - 1}")
+        mixer = _inheriting(mixer, model.mixers[names[index]])
+        name = mixer_for(mixer).kind.rpartition(":")[2]
+        names[index] = name if mixers.get(name, mixer) == mixer else f"{name}_{index}"
+        mixers[names[index]] = mixer
+    used = {name: mixer for name, mixer in mixers.items() if name in names}
+    return dataclasses.replace(model, layers=tuple(names), depth=None, mixers=used)
 
 
 def _inheriting(new: Any, old: Any) -> Any:

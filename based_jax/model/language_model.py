@@ -91,10 +91,7 @@ class LanguageModel(nnx.Module):
         if state is not None and len(state.layers) != len(self.blocks):
             raise UserError("the state is another model's; make one with this model's init_state")
         tokens, ids, target = self._arranged(jnp.asarray(tokens), segment_ids)
-        h = scaled(self._embed(tokens), self.config.embedding_scale)
-        positions = None if state is None else state.positions
-        if self.positions is not None:
-            h, positions = self.positions(h, positions, ids)
+        h, positions = embedded(self, tokens, None if state is None else state.positions, ids)
         h = dropout(h, self.config.embedding_dropout, dropout_key, len(self.blocks))
         run: Any = Block.__call__
         if remat != "none":
@@ -110,7 +107,7 @@ class LanguageModel(nnx.Module):
             key = None if dropout_key is None else jax.random.fold_in(dropout_key, index)
             h, block_state = run(block, h, None if state is None else state.layers[index], ids, key)
             states.append(block_state)
-        features = permute(scaled(self.final_norm(h), self.config.logit_scale), target)
+        features = permute(features_of(self, h), target)
         return features, None if state is None else State(tuple(states), positions)
 
     @on_any_mesh
@@ -151,6 +148,19 @@ class LanguageModel(nnx.Module):
         # Rounded, so that weights already cast for generation give the same outputs.
         rows = jnp.take(self.embedding[...], tokens, axis=0, mode="clip").astype(self.config.dtype)
         return jnp.where(unknown[..., None], jnp.nan, rows.astype(jnp.float32))
+
+
+def embedded(
+    model: LanguageModel, tokens: jax.Array, positions: Any = None, ids: Any = None
+) -> tuple[jax.Array, Any]:
+    """What the first block reads, and the new state of any learned positions."""
+    h = scaled(model._embed(tokens), model.config.embedding_scale)
+    return (h, positions) if model.positions is None else model.positions(h, positions, ids)
+
+
+def features_of(model: LanguageModel, h: jax.Array) -> jax.Array:
+    """What the head reads, from what the last block gives."""
+    return scaled(model.final_norm(h), model.config.logit_scale)
 
 
 def matrices_of(model: LanguageModel) -> list[tuple[nnx.Param, Any]]:

@@ -13,6 +13,7 @@ from based_jax.model.language_model import LanguageModel, Remat
 from based_jax.model.loss import at_positions, summed_loss
 from pallas_kernels.errors import UserError
 
+_ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
 Figures = dict[str, jax.Array]
 # A row of metrics has these already.
 RESERVED = (
@@ -87,7 +88,7 @@ def as_pytree(objective: Objective) -> Objective:
     if not callable(objective):
         raise UserError(f"the objective must be a function of (model, batch), not {objective!r}")
     leaves, tree = jax.tree.flatten(objective)
-    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)]
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)]
 
     def rebuild(arrays: list[Any]) -> Objective:
         given = dict(zip(places, arrays, strict=True))

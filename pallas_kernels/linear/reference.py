@@ -1,5 +1,7 @@
 """Linear attention as it is defined: a token at a time, for tests."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -45,10 +47,12 @@ def advance(
     strength: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
     """The memory after one token, and that token's output."""
-    q, k = (x.astype(jnp.float32)[..., None] for x in (q, k))
+    q, k = (x.astype(jnp.float32) for x in (q, k))
+    # As a product, since on a CPU a multiplication and a sum take four times as long.
+    read = functools.partial(jnp.einsum, "bhk,bhkv->bhv", precision="highest")
     memory *= jnp.exp(gate).reshape(*gate.shape[:2], -1, 1)
     written = v.astype(jnp.float32)
     if strength is not None:
-        written = strength[..., None] * (written - (k * memory).sum(axis=2))
-    memory += k * written[:, :, None]
-    return memory, (q * memory).sum(axis=2).astype(v.dtype)
+        written = strength[..., None] * (written - read(k, memory))
+    memory += k[..., None] * written[:, :, None]
+    return memory, read(q, memory).astype(v.dtype)

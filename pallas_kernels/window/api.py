@@ -1,6 +1,6 @@
 """The entry point of causal softmax attention, with or without a window."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from pallas_kernels.core.dispatch import Choice, Operation, target_chip
 from pallas_kernels.core.precision import check_dtypes
 from pallas_kernels.errors import UserError
 from pallas_kernels.window.ring import Ring
+from pallas_kernels.window.sinks import Sinks, with_sinks
 
 WINDOW = Operation(
     "pallas_kernels.window",
@@ -26,6 +27,7 @@ class WindowState(NamedTuple):
 
     ring: Ring
     segment: jax.Array
+    sinks: Sinks | None = None
 
 
 def init_window_state(
@@ -37,9 +39,10 @@ def init_window_state(
     max_length: int | None = None,
     value_dim: int | None = None,
     dtype: DTypeLike = jnp.float32,
+    sinks: int = 0,
 ) -> WindowState:
     """The state before any token. With no window it holds a document of `max_length` tokens."""
-    _check_window(window)
+    _check_window(window, sinks)
     slots = window or max_length
     if slots is None or slots < 1:
         raise UserError("full attention keeps every key, so its state needs a positive max_length")
@@ -48,7 +51,8 @@ def init_window_state(
         for n in (head_dim, value_dim or head_dim)
     )
     length, segment = (jnp.zeros(batch_size, jnp.int32) for _ in range(2))
-    return WindowState(Ring(keys, values, length), segment)
+    first = (jnp.zeros((*x.shape[:2], sinks, x.shape[3]), dtype) for x in (keys, values))
+    return WindowState(Ring(keys, values, length), segment, Sinks(*first) if sinks else None)
 
 
 def window_attention(
@@ -61,6 +65,7 @@ def window_attention(
     segment_ids: jax.Array | None = None,
     implementation: str = "auto",
     interpret: bool = False,
+    sinks: int = 0,
 ) -> tuple[jax.Array, WindowState | None]:
     """Causal softmax attention over the last `window` real tokens, scaled by 1/√dim.
 
@@ -73,42 +78,86 @@ def window_attention(
         segment_ids: [batch, time]. 0 is padding; a change between other ids starts afresh.
         implementation: `auto`, `reference`, `xla`, `tpu`, `cudnn` or `triton`.
         interpret: runs a named fused kernel on the CPU.
+        sinks: how many of a document's first keys stay in view after they leave the window.
 
     Returns:
         The output [batch, time, heads, v's width], zero at padding, and the new state.
     """
-    _check(q, k, v, window, state, segment_ids)
-    plain = state is None and segment_ids is None
+    options: Any = {"implementation": implementation, "interpret": interpret, "sinks": sinks}
+    out, _, state = attend(q, k, v, window=window, state=state, segment_ids=segment_ids, **options)
+    return out, state
+
+
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    *,
+    window: int | None,
+    state: WindowState | None,
+    segment_ids: jax.Array | None,
+    implementation: str = "auto",
+    interpret: bool = False,
+    sinks: int = 0,
+    totals: bool = False,
+) -> tuple[jax.Array, Any, WindowState | None]:
+    """`window_attention`. With `totals`, the log of each denominator comes after the output."""
+    _check(q, k, v, window, state, segment_ids, sinks)
+    plain, totals = state is None and segment_ids is None, totals or sinks > 0
     slots = None if state is None else state.ring.slots
-    choice = choose_window(
-        q, k, v, plain=plain, implementation=implementation, interpret=interpret, slots=slots
+    options: Any = {"implementation": implementation, "interpret": interpret}
+    backend = WINDOW.run_with(
+        choose_window(q, k, v, plain=plain, slots=slots, sinks=totals, **options)
     )
-    backend = WINDOW.run_with(choice)
-    ring, segment = state or (None, None)
+    options = {"interpret": interpret} | ({"totals": True} if totals else {})
+    ring, segment, first = state or (None, None, None)
     rows = documents = None
     if segment_ids is not None:
         rows = segments.arrange(segment_ids, segment)
         q, k, v = map(rows.compact, (q, k, v))
         documents, segment = rows.documents, rows.last_segment
 
+    seen = None if ring is None else ring.length
     if ring is None:
-        out = backend.attend(q, k, v, documents, window, interpret=interpret)
+        result = backend.attend(q, k, v, documents, window, **options)
     else:
-        if documents is None:
-            documents = jnp.zeros(q.shape[:2], jnp.int32)
-        real = documents != segments.PADDING
-        position, length = segments.positions(documents, ring.length)
-        if q.shape[1] == 1:
-            ring = ring.push(k, v, documents)
-            out = backend.decode(q, ring, interpret=interpret)
-        else:
-            k, v, key_documents = ring.prepend_to(k, v, documents)
-            out = backend.attend(q, k, v, key_documents, window, interpret=interpret)
-            ring = ring.refill(k, v, ring.slots + real.sum(axis=1), length)
-        if window is None:
-            out = segments.flag_overflow(out, documents, position, ring.slots)
-        state = WindowState(ring, segment)  # type: ignore[arg-type]
-    return out if rows is None else rows.restore(out), state
+        result, ring = _continue(backend, options, q, k, v, ring, documents, window)
+    out, log_total = result if totals else (result, None)
+    if sinks and window:
+        out, log_total, first = with_sinks(
+            out, log_total, q, k, v, documents, seen, first, sinks, window
+        )
+    if rows is not None:
+        out, log_total = jax.tree.map(rows.restore, (out, log_total))
+    return out, log_total, None if ring is None else WindowState(ring, segment, first)  # type: ignore[arg-type]
+
+
+def _continue(
+    backend: Any,
+    options: Any,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    ring: Ring,
+    documents: Any,
+    window: int | None,
+) -> tuple[Any, Ring]:
+    if documents is None:
+        documents = jnp.zeros(q.shape[:2], jnp.int32)
+    real = documents != segments.PADDING
+    position, length = segments.positions(documents, ring.length)
+    if q.shape[1] == 1:
+        ring = ring.push(k, v, documents)
+        result = backend.decode(q, ring, **options)
+    else:
+        k, v, key_documents = ring.prepend_to(k, v, documents)
+        result = backend.attend(q, k, v, key_documents, window, **options)
+        ring = ring.refill(k, v, ring.slots + real.sum(axis=1), length)
+    if window is None:
+        result = jax.tree.map(
+            lambda x: segments.flag_overflow(x, documents, position, ring.slots), result
+        )
+    return result, ring
 
 
 def choose_window(
@@ -120,6 +169,7 @@ def choose_window(
     implementation: str = "auto",
     interpret: bool = False,
     slots: int | None = None,
+    sinks: int = 0,
 ) -> Choice:
     """The back end that `window_attention` would use, and why. Needs only shapes and types.
 
@@ -129,13 +179,17 @@ def choose_window(
     short_step = q.shape[1] == 1 and slots is not None and slots <= SHORT_RING
     if implementation == "auto" and short_step and target_chip().family in ("hopper", "gpu"):
         return Choice("xla", "a Triton call would split the decoding loop's command buffer")
-    case = (q.shape[-1], v.shape[-1], q.dtype.name, plain)
-    return WINDOW.choose(implementation, interpret, (q, k, v, plain), case)
+    case = (q.shape[-1], v.shape[-1], q.dtype.name, plain, *[True] * bool(sinks))
+    return WINDOW.choose(implementation, interpret, (q, k, v, plain, bool(sinks)), case)
 
 
-def _check_window(window: int | None) -> None:
+def _check_window(window: int | None, sinks: int) -> None:
     if window is not None and not (isinstance(window, int | np.integer) and window >= 1):
         raise UserError(f"window must be a positive integer or None, not {window!r}")
+    if not (isinstance(sinks, int | np.integer) and sinks >= 0):
+        raise UserError(f"sinks must be a whole number from 0 up, not {sinks!r}")
+    if sinks and window is None:
+        raise UserError("full attention keeps every key in view; give a window, or no sinks")
 
 
 def _check(
@@ -145,8 +199,9 @@ def _check(
     window: int | None,
     state: WindowState | None,
     segment_ids: jax.Array | None,
+    sinks: int,
 ) -> None:
-    _check_window(window)
+    _check_window(window, sinks)
     if not (
         q.ndim == k.ndim == v.ndim == 4
         and 0 not in (*q.shape, *k.shape, *v.shape)
@@ -162,13 +217,16 @@ def _check(
     if state is not None:
         batch, _, kv_heads, dim = k.shape
         wanted = (batch, kv_heads, window or state.ring.slots)
-        if (state.ring.keys.shape, state.ring.values.shape) != (
-            (*wanted, dim),
-            (*wanted, v.shape[-1]),
-        ):
+        held = (
+            state.ring.keys.shape,
+            state.ring.values.shape,
+            state.sinks and state.sinks.keys.shape[2],
+        )
+        if held != ((*wanted, dim), (*wanted, v.shape[-1]), sinks or None):
             raise UserError(
                 "the state was made for other shapes; use "
-                f"init_window_state({batch}, {kv_heads}, {dim}, window={window})"
+                f"init_window_state({batch}, {kv_heads}, {dim}, window={window}"
+                + (f", sinks={sinks})" if sinks else ")")
             )
     if segment_ids is not None:
         segments.check_segment_ids(segment_ids, q.shape[:2])

@@ -14,7 +14,11 @@ from pallas_kernels.errors import UserError
 ALIGNMENT, MAX_DIM = 8, 128
 
 
-def unsupported(q: jax.Array, k: jax.Array, v: jax.Array, plain: bool) -> str | None:
+def unsupported(
+    q: jax.Array, k: jax.Array, v: jax.Array, plain: bool, totals: bool = False
+) -> str | None:
+    if totals:
+        return "takes no sinks, since it does not give the softmax's denominator"
     if not plain:
         return "takes neither a state nor segment ids"
     if q.dtype not in (jnp.bfloat16, jnp.float16):

@@ -41,6 +41,17 @@ class Ring(NamedTuple):
         documents = jnp.concatenate([jnp.where(held, 0, EMPTY), documents], axis=1)
         return join(self.keys, k), join(self.values, v), documents
 
+    def leaving(self, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """For each new token, the key and the value that lie `slots` places before it."""
+        length = k.shape[1]
+        slot = (self.length[:, None] + jnp.arange(min(length, self.slots))) % self.slots
+
+        def delayed(stored: jax.Array, new: jax.Array) -> jax.Array:
+            old = jnp.take_along_axis(stored, slot[:, None, :, None], axis=2).swapaxes(1, 2)
+            return jnp.concatenate([old.astype(new.dtype), new], axis=1)[:, :length]
+
+        return delayed(self.keys, k), delayed(self.values, v)
+
     def refill(self, k: jax.Array, v: jax.Array, end: jax.Array, length: jax.Array) -> "Ring":
         """Keeps the tail of the document of `length` tokens that stops before index `end`."""
         age = (length[:, None] - 1 - jnp.arange(self.slots)) % self.slots

@@ -1,12 +1,13 @@
 """The small problem that a window back end must solve before `auto` trusts it."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from pallas_kernels.core import comparison
-from pallas_kernels.window.api import WindowState, window_attention
+from pallas_kernels.window.api import WindowState, attend
 from pallas_kernels.window.ring import Ring
 
 BATCH, HEADS, KV_HEADS, WINDOW = 3, 2, 1, 64
@@ -14,9 +15,11 @@ BATCH, HEADS, KV_HEADS, WINDOW = 3, 2, 1, 64
 SEEN = (100, 40, 70)
 
 
-def find_failure(name: str, dim: int, value_dim: int, dtype: str, plain: bool) -> str | None:
+def find_failure(
+    name: str, dim: int, value_dim: int, dtype: str, plain: bool, sinks: bool = False
+) -> str | None:
     """What the back end gets wrong, if anything."""
-    errors = measure_errors(name, "xla", dim, value_dim, dtype, plain)
+    errors = measure_errors(name, "xla", dim, value_dim, dtype, plain, sinks)
     return comparison.describe_failure(errors, dtype)
 
 
@@ -27,6 +30,7 @@ def measure_errors(
     value_dim: int,
     dtype: str,
     plain: bool,
+    sinks: bool = False,
     *,
     interpret: bool = False,
     length: int = comparison.LENGTH,
@@ -51,7 +55,11 @@ def measure_errors(
             "decoding": call(tokens(1) | ring, WINDOW, comparison.STEP_SEGMENTS),
         }
     return comparison.compare_calls(
-        _attend, calls, trusted, implementation=name, interpret=interpret
+        _attend_with_totals if sinks else _attend,
+        calls,
+        trusted,
+        implementation=name,
+        interpret=interpret,
     )
 
 
@@ -62,4 +70,8 @@ def _attend(inputs: dict[str, Any], segment_ids: Any, **options: Any) -> dict[st
         state = WindowState(Ring(keys, values, jnp.array(SEEN)), jnp.ones(BATCH, jnp.int32))
     qkv = inputs["q"], inputs["k"], inputs["v"]
     # No back end writes the new state, so there is none to judge.
-    return {"out": window_attention(*qkv, state=state, segment_ids=segment_ids, **options)[0]}
+    out, log_total, _ = attend(*qkv, state=state, segment_ids=segment_ids, **options)
+    return {"out": out} if log_total is None else {"out": out, "denominator": log_total}
+
+
+_attend_with_totals = functools.partial(_attend, totals=True)

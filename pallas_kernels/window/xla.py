@@ -5,26 +5,27 @@ backward pass recomputes the softmax. Anything wider goes to `xla_tiled`.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.core.derivatives import with_backward
 from pallas_kernels.core.gradients import sealed
 from pallas_kernels.core.layout import materialised, pad_time
 from pallas_kernels.core.precision import einsum_for
 from pallas_kernels.window import xla_tiled
 from pallas_kernels.window.ring import EMPTY, Ring
-from pallas_kernels.window.xla_tiled import MASKED
+from pallas_kernels.window.xla_tiled import MASKED, differentiable
 
 LONGEST_SHORT_WINDOW = 256
 SMALL_BLOCK, LARGE_BLOCK = 32, 128
 TILES = [{"block": size} for size in (32, 64, 128, 256)]
 
 
-def unsupported(q: jax.Array, k: jax.Array, v: jax.Array, plain: bool) -> str | None:
+def unsupported(
+    q: jax.Array, k: jax.Array, v: jax.Array, plain: bool, totals: bool = False
+) -> str | None:
     """Takes every shape and type."""
     return None
 
@@ -38,7 +39,8 @@ def attend(
     *,
     interpret: bool = False,
     block: int | None = None,
-) -> jax.Array:
+    totals: bool = False,
+) -> Any:
     """See `reference.attend`."""
     batch, length, heads, _ = q.shape
     keys, kv_heads = k.shape[1:3]
@@ -46,26 +48,30 @@ def attend(
     if documents is None:
         documents = jnp.zeros((1, keys), jnp.int32)
     if window > LONGEST_SHORT_WINDOW:
-        return xla_tiled.attend(q, k, v, documents, window, block)
+        return xla_tiled.attend(q, k, v, documents, window, block, totals)
     band = _Band.plan(length, keys, window, block)
     pad = functools.partial(pad_time, after=-length % band.block)
     q = pad(q).reshape(batch, -1, band.block, kv_heads, heads // kv_heads, q.shape[-1])
     forward, backward = functools.partial(_forward, band), functools.partial(_backward, band)
-    banded = with_backward(sealed(forward), backward, lambda saved: saved[:4])
-    out = banded(q.swapaxes(0, 1), pad(k), pad(v), pad(documents, fill=EMPTY))
-    return out.swapaxes(0, 1).reshape(batch, -1, heads, v.shape[-1])[:, :length]
+    banded = differentiable(sealed(forward), backward, totals)
+    out, log_total = banded(q.swapaxes(0, 1), pad(k), pad(v), pad(documents, fill=EMPTY))
+    out = out.swapaxes(0, 1).reshape(batch, -1, heads, v.shape[-1])[:, :length]
+    if not totals:
+        return out
+    return out, log_total[..., 0].transpose(1, 0, 4, 2, 3).reshape(batch, -1, heads)[:, :length]
 
 
-def decode(q: jax.Array, ring: Ring, *, interpret: bool = False) -> jax.Array:
+def decode(q: jax.Array, ring: Ring, *, interpret: bool = False, totals: bool = False) -> Any:
     """See `reference.decode`."""
     batch, _, heads, dim = q.shape
     einsum = einsum_for(q.dtype)
     grouped = q.reshape(batch, ring.keys.shape[1], -1, dim)
     scores = einsum("bhgd,bhjd->bhgj", grouped, ring.keys) * dim**-0.5
     held = jnp.arange(ring.slots) < ring.length[:, None, None, None]
-    weights = jax.nn.softmax(jnp.where(held, scores, MASKED))
-    out = einsum("bhgj,bhjd->bhgd", weights.astype(q.dtype), ring.values)
-    return out.reshape(batch, 1, heads, -1).astype(q.dtype)
+    scores = jnp.where(held, scores, MASKED)
+    out = einsum("bhgj,bhjd->bhgd", jax.nn.softmax(scores).astype(q.dtype), ring.values)
+    out = out.reshape(batch, 1, heads, -1).astype(q.dtype)
+    return (out, jax.nn.logsumexp(scores, axis=-1).reshape(batch, 1, heads)) if totals else out
 
 
 class _Band(NamedTuple):
@@ -117,7 +123,7 @@ def _forward(band: _Band, q: jax.Array, k: jax.Array, v: jax.Array, documents: j
     return out, (q, k, v, documents, out, log_total)
 
 
-def _backward(band: _Band, saved: tuple, d_out: jax.Array) -> tuple:
+def _backward(band: _Band, saved: tuple, d_out: jax.Array, d_total: jax.Array | None) -> tuple:
     q, k, v, documents, out, log_total = saved
     einsum, scale = einsum_for(q.dtype), q.shape[-1] ** -0.5
 
@@ -126,8 +132,9 @@ def _backward(band: _Band, saved: tuple, d_out: jax.Array) -> tuple:
         return lax.dynamic_update_slice_in_dim(x, total, band.start(index), axis=1)
 
     def pull_block(dk_dv: tuple, inputs: tuple) -> tuple:
-        index, queries, out, log_total, d_out = inputs
+        index, queries, out, log_total, d_out, d_total = inputs
         baseline = jnp.moveaxis((d_out.astype(jnp.float32) * out).sum(-1, keepdims=True), 1, 3)
+        baseline = baseline if d_total is None else baseline - d_total
         keys, values = band.tile(k, index), band.tile(v, index)
         scores = einsum("bihgd,bjhd->bhgij", queries, keys) * scale
         weights = jnp.exp(scores + band.mask(documents, index) - log_total)
@@ -140,5 +147,6 @@ def _backward(band: _Band, saved: tuple, d_out: jax.Array) -> tuple:
 
     zeros = tuple(jnp.zeros(x.shape, jnp.float32) for x in (k, v))
     dq: jax.Array
-    (dk, dv), dq = lax.scan(pull_block, zeros, (jnp.arange(len(q)), q, out, log_total, d_out))
+    blocks = jnp.arange(len(q)), q, out, log_total, d_out, d_total
+    (dk, dv), dq = lax.scan(pull_block, zeros, blocks)
     return dq, dk.astype(k.dtype), dv.astype(v.dtype), None

@@ -35,7 +35,8 @@ def attend(
     documents: jax.Array,
     window: int,
     block: int | None = None,
-) -> jax.Array:
+    totals: bool = False,
+) -> Any:
     """See `reference.attend`."""
     batch, length, heads, dim = q.shape
     history, kv_heads = k.shape[1] - length, k.shape[2]
@@ -54,8 +55,27 @@ def attend(
 
     q = pad_time(q, -length % block).reshape(batch, -1, block, heads, dim)
     blocks = q.transpose(1, 0, 3, 2, 4).reshape(q.shape[1], batch, kv_heads, -1, dim)
-    out = _tiled(blocks, tiles(k), tiles(v), sight).reshape(-1, batch, heads, block, v.shape[3])
-    return out.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, v.shape[3])[:, :length]
+    out, log_total = _TILED[totals](blocks, tiles(k), tiles(v), sight)
+
+    def by_time(x: jax.Array, width: int) -> jax.Array:
+        x = x.reshape(-1, batch, heads, block, width).transpose(1, 0, 3, 2, 4)
+        return x.reshape(batch, -1, heads, width)[:, :length]
+
+    out = by_time(out, v.shape[3])
+    return (out, by_time(log_total, 1)[..., 0]) if totals else out
+
+
+def differentiable(forward: Callable, backward: Callable, totals: bool) -> Callable:
+    """From q, k, v and a mask to the output, and with `totals` the log of its denominators.
+
+    `forward` saves those arguments first and that log last.
+    """
+
+    def with_totals(*arguments: Any) -> tuple:
+        out, saved = forward(*arguments)
+        return (out, saved[-1] if totals else None), saved
+
+    return with_backward(with_totals, lambda saved, d: backward(saved, *d), lambda saved: saved[:4])
 
 
 def _document_starts(documents: jax.Array) -> jax.Array:
@@ -137,14 +157,15 @@ def _forward(fold: Callable, q: jax.Array, k: jax.Array, v: jax.Array, sight: _S
     return out, log_total
 
 
-def _backward(fold: Callable, saved: tuple, d_out: jax.Array) -> tuple:
+def _backward(fold: Callable, saved: tuple, d_out: jax.Array, d_total: Any) -> tuple:
     q, k, v, sight, out, log_total = saved
     product, scale = _product_for(q), q.shape[-1] ** -0.5
     (keys, keys_t), values = _both_layouts(k), materialised(v)
 
     def pull_block(dk_dv: tuple, inputs: tuple) -> tuple:
-        queries, sight, out, log_total, d_out = inputs
+        queries, sight, out, log_total, d_out, d_total = inputs
         baseline = (d_out.astype(jnp.float32) * out).sum(axis=-1)[:, :, None]
+        baseline = baseline if d_total is None else baseline - d_total
         (queries, queries_t), (d_out, d_out_t) = _both_layouts(queries), _both_layouts(d_out)
 
         def visit(tile: jax.Array, mask: Callable, gradients: tuple) -> tuple:
@@ -164,7 +185,7 @@ def _backward(fold: Callable, saved: tuple, d_out: jax.Array) -> tuple:
 
     zeros = tuple(jnp.zeros(x.shape, jnp.float32) for x in (k, v))
     dq: jax.Array
-    (dk, dv), dq = lax.scan(pull_block, zeros, (q, sight, out, log_total, d_out))
+    (dk, dv), dq = lax.scan(pull_block, zeros, (q, sight, out, log_total, d_out, d_total))
     return dq, dk.astype(k.dtype), dv.astype(v.dtype), None
 
 
@@ -179,11 +200,10 @@ def _forward_and_save(*arguments: Any) -> tuple:
     return out, (*arguments, out, log_total)
 
 
-_tiled = with_backward(
-    _forward_and_save,
-    lambda saved, d_out: _differentiable(_backward)(saved, d_out),
-    lambda saved: saved[:4],
-)
+_TILED = {
+    totals: differentiable(_forward_and_save, lambda *x: _differentiable(_backward)(*x), totals)
+    for totals in (False, True)
+}
 
 
 def _product_for(x: jax.Array) -> Callable[..., jax.Array]:

@@ -35,14 +35,16 @@ def both_passes_and_a_step(attend, q, v, state, ids):
         ("taylor", "hopper", "h100", 'custom_call_target="mosaic_gpu'),
         ("taylor", "triton", "a100", "triton_kernel_call"),
         ("window", "triton", "h100", "triton_kernel_call"),
+        ("sinks", "triton", "a100", "triton_kernel_call"),
     ],
 )
 def test_forward_backward_and_decode_compile(operation, backend, target, call):
     if operation == "taylor":
         attend, dim, state = taylor_attention, 16, init_taylor_state(2, HEADS, 16, WIDTH)
     else:
-        attend, dim = functools.partial(window_attention, window=64), WIDTH
-        state = init_window_state(2, HEADS, WIDTH, window=64, dtype="bfloat16")
+        sight = {"window": 64, "sinks": 4 * (operation == "sinks")}
+        attend, dim = functools.partial(window_attention, **sight), WIDTH
+        state = init_window_state(2, HEADS, WIDTH, dtype="bfloat16", **sight)
     q, v = (jax.ShapeDtypeStruct((2, LENGTH, HEADS, n), "bfloat16") for n in (dim, WIDTH))
     ids = jax.ShapeDtypeStruct((2, LENGTH), "int32")
     program = functools.partial(

@@ -36,9 +36,10 @@ every_backend = pytest.mark.parametrize(
 )
 
 
-def definition(q, k, v, *, window, segment_ids):
+def definition(q, k, v, *, window, segment_ids, sinks=0):
     visible, distance = visibility(segment_ids)
-    visible &= distance < (window or np.inf)
+    position = visible.sum(-1, keepdims=True) - 1 - distance
+    visible &= (distance < (window or np.inf)) | (position < sinks)
     k, v = (x.repeat(q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     weights = jnp.exp(jnp.einsum("bihd,bjhd->bijh", q, k) / np.sqrt(q.shape[-1]))
     weights *= visible[..., None]
@@ -46,24 +47,28 @@ def definition(q, k, v, *, window, segment_ids):
     return jnp.einsum("bijh,bjhv->bihv", weights, v) / total[..., None]
 
 
-def check(name, dtype, shape, window, *, kv_heads=None, cuts=None, segment_ids=None):
+def check(name, dtype, shape, window, *, kv_heads=None, cuts=None, segment_ids=None, sinks=0):
     """Compares outputs and gradients. With `cuts`, gradients flow through the carried state."""
     batch, length, heads, dim = shape
     kv = (batch, length, kv_heads or heads, dim)
     *arrays, cotangent = normal(length, shape, kv, kv, shape, dtype=dtype)
-    attend = functools.partial(window_attention, window=window, **options(WINDOW, name))
+    attend = functools.partial(
+        window_attention, window=window, sinks=sinks, **options(WINDOW, name)
+    )
 
     def run(*arrays):
         if cuts is None:
             out, state = attend(*arrays, segment_ids=segment_ids)
             assert state is None
             return out
-        state = init_window_state(batch, kv[2], dim, window=window, max_length=length, dtype=dtype)
+        state = init_window_state(
+            batch, kv[2], dim, window=window, max_length=length, dtype=dtype, sinks=sinks
+        )
         return in_pieces(attend, arrays, cuts, state, segment_ids)[0]
 
     got = jax.jit(functools.partial(with_gradients, run))(arrays, cotangent)
     ids = np.ones((batch, length), int) if segment_ids is None else segment_ids
-    oracle = functools.partial(definition, window=window, segment_ids=ids)
+    oracle = functools.partial(definition, window=window, segment_ids=ids, sinks=sinks)
     assert got[0].dtype == dtype
     assert_close(got, in_float64(oracle, arrays, cotangent), TOLERANCE[dtype])
 
@@ -153,3 +158,39 @@ def test_bad_arguments_are_named(change, message):
     x = jnp.ones((1, 3, 2, 4))
     with pytest.raises(ValueError, match=message):
         window_attention(**{"q": x, "k": x, "v": x, "window": 2, **change})
+
+
+@pytest.mark.parametrize(
+    "name, dtype",
+    [
+        case("reference", "float32"),
+        case("xla", "float32"),
+        case("xla", "bfloat16"),
+        case("triton", "float32"),
+    ],
+)
+def test_sinks_across_documents_padding_and_calls(name, dtype):
+    ids = random_segments(3, 2, 45)
+    check(name, dtype, (2, 45, 4, 8), 5, kv_heads=2, cuts=[2, 30, 31], segment_ids=ids, sinks=3)
+
+
+@pytest.mark.parametrize("length, window, sinks", [(20, 1, 4), (3, 2, 8), (330, 260, 4)])
+def test_sinks_in_one_plain_call(length, window, sinks):
+    check("xla", "float32", (1, length, 4, 8), window, kv_heads=2, sinks=sinks)
+
+
+@pytest.mark.parametrize(
+    "settings, message",
+    [
+        ({"window": None, "sinks": 1}, "give a window"),
+        ({"window": 2, "sinks": -1}, "from 0 up"),
+        (
+            {"window": 2, "sinks": 1, "implementation": "cudnn", "interpret": True},
+            "cudnn back end cannot",
+        ),
+        ({"window": 2, "sinks": 1, "state": init_window_state(1, 1, 8, window=2)}, "sinks=1"),
+    ],
+)
+def test_sinks_that_cannot_be_are_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        window_attention(*normal(0, *[(1, 4, 1, 8)] * 3), **settings)

@@ -33,6 +33,7 @@ CONFIGS = {
         rotary_scaling=RotaryScaling("yarn", 4, 16, 1, 2, 1.1),
     ),
     "double_gated_conv": mixers.DoubleGatedConvConfig(bias=True),
+    "joined": mixers.JoinedConfig(heads=4, kv_heads=2, window=5, sinks=2, feature_dim=3),
     "conv": mixers.GatedConvConfig(),
     "small_conv": mixers.SmallConvConfig(),
     "linear": mixers.LinearConfig(heads=2),

@@ -29,6 +29,8 @@ CONFIGS = [
     mixers.WindowConfig(heads=2, window=4),
     mixers.AttentionConfig(heads=4, kv_heads=2),
     mixers.SparseConfig(heads=2, block=2, selected=2),
+    mixers.JoinedConfig(heads=4, kv_heads=2, window=2, sinks=1, feature_dim=2),
+    mixers.Mamba2Config(heads=2, state_dim=4),
     mixers.GatedConvConfig(),
     mixers.SmallConvConfig(),
     mixers.LinearConfig(heads=2),

@@ -25,8 +25,12 @@ MAX_WIDTH = 256
 TILES = [{"block": size} for size in (128, 256, 512, 1024)]
 
 
-def unsupported(q: jax.Array, k: jax.Array, v: jax.Array, plain: bool) -> str | None:
+def unsupported(
+    q: jax.Array, k: jax.Array, v: jax.Array, plain: bool, totals: bool = False
+) -> str | None:
     """Why the kernels cannot take these shapes and types, or None if they can."""
+    if totals:
+        return "takes no sinks, since splash attention has no gradient for its denominator"
     if q.dtype not in (jnp.bfloat16, jnp.float32):
         return "needs bfloat16 or float32"
     if max(q.shape[-1], v.shape[-1]) > MAX_WIDTH:

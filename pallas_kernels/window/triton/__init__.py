@@ -39,7 +39,9 @@ TILES = [
 ]
 
 
-def unsupported(q: jax.Array, k: jax.Array, v: jax.Array, plain: bool) -> str | None:
+def unsupported(
+    q: jax.Array, k: jax.Array, v: jax.Array, plain: bool, totals: bool = False
+) -> str | None:
     """Why these kernels cannot take such arrays, or None if they can."""
     if max(q.shape[-1], v.shape[-1]) > MAX_WIDTH:
         return f"needs heads of width at most {MAX_WIDTH}"
@@ -60,7 +62,8 @@ def attend(
     step: int | None = None,
     warps: int = 4,
     stages: int = 2,
-) -> jax.Array:
+    totals: bool = False,
+) -> Any:
     """Computes `reference.attend`. `block` and `step` are powers of two from 16."""
     _, queries, heads, dim = q.shape
     _, keys, kv_heads, value_dim = v.shape
@@ -70,14 +73,17 @@ def attend(
         block=block,
         step=step or _step(q, v),
         has_documents=documents is not None,
+        has_totals=totals,
     )
     edges = (None, None) if documents is None else document_edges(documents)
-    return _attend(_Launcher(plan, warps, stages, interpret), q, k, v, edges)
+    out, log_totals = _attend(_Launcher(plan, warps, stages, interpret), q, k, v, edges)
+    return (out, log_totals.mT) if totals else out
 
 
-def decode(q: jax.Array, ring: Ring, *, interpret: bool = False) -> jax.Array:
+def decode(q: jax.Array, ring: Ring, *, interpret: bool = False, totals: bool = False) -> Any:
     """Computes `reference.decode`."""
-    return with_gradient_of(xla.decode, functools.partial(_decode, interpret))(q, ring)
+    plain = functools.partial(xla.decode, totals=totals)
+    return with_gradient_of(plain, functools.partial(_decode, interpret, totals))(q, ring)
 
 
 def _step(q: jax.Array, v: jax.Array) -> int:
@@ -105,7 +111,7 @@ class _Launcher(NamedTuple):
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(run: _Launcher, *inputs: Any) -> jax.Array:
+def _attend(run: _Launcher, *inputs: Any) -> tuple:
     return _forward(run, *inputs)[0]
 
 
@@ -117,15 +123,17 @@ def _forward(run: _Launcher, q: jax.Array, k: jax.Array, v: jax.Array, edges: tu
     )
     programs = heads * run.plan.query_blocks
     out, log_totals = run(flash.window_forward, (q, k, v, edges[0]), outputs, programs)
-    return out, (q, k, v, edges, out, log_totals)
+    natural = log_totals * math.log(2) if run.plan.has_totals else None
+    return (out, natural), (q, k, v, edges, out, log_totals)
 
 
-def _backward(run: _Launcher, saved: tuple, d_out: jax.Array) -> tuple:
+def _backward(run: _Launcher, saved: tuple, cotangents: tuple) -> tuple:
+    d_out, d_totals = cotangents
     q, k, v, (starts, ends), out, log_totals = saved
     plan, shared = run.plan, (q, k, v, d_out, log_totals)
     dq, baselines = run(
         flash.window_backward_queries,
-        (*shared, out, starts),
+        (*shared, out, starts, d_totals),
         (q, log_totals),
         plan.heads * plan.query_blocks,
     )
@@ -143,7 +151,7 @@ def _backward(run: _Launcher, saved: tuple, d_out: jax.Array) -> tuple:
 _attend.defvjp(_forward, _backward)
 
 
-def _decode(interpret: bool, q: jax.Array, ring: Ring) -> jax.Array:
+def _decode(interpret: bool, totals: bool, q: jax.Array, ring: Ring) -> Any:
     batch, _, heads, dim = q.shape
     _, kv_heads, slots, value_dim = ring.values.shape
     step = min(_step(ring.keys, ring.values), padded(slots))
@@ -158,4 +166,7 @@ def _decode(interpret: bool, q: jax.Array, ring: Ring) -> jax.Array:
     if slots > RING_BLOCK:
         shares = jax.nn.softmax(log_totals * math.log(2), axis=2)
         out = (shares[..., None] * out).sum(axis=2).astype(q.dtype)
-    return out.reshape(batch, 1, heads, value_dim)
+    out = out.reshape(batch, 1, heads, value_dim)
+    if not totals:
+        return out
+    return out, jax.nn.logsumexp(log_totals * math.log(2), axis=2).reshape(batch, 1, heads)

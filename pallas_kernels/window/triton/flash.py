@@ -52,6 +52,7 @@ def window_backward_queries(
     log_totals: tl.tensor,
     out: tl.tensor,
     starts: tl.tensor,
+    d_totals: tl.tensor,
     dq: tl.tensor,
     baselines: tl.tensor,
     plan: tl.constexpr,
@@ -71,6 +72,8 @@ def window_backward_queries(
     d_outputs = tiles.load(d_out, first, plan.queries, plan.block, plan.out)
     baseline = tl.sum(outputs.to(tl.float32) * d_outputs, 1)
     scalars = _scalars_of(row, head, plan) + time
+    if plan.has_totals:
+        baseline -= tl.load(d_totals + scalars, time < plan.queries, 0.0)
     tl.store(baselines + scalars, baseline, time < plan.queries)
     log_total = tl.load(log_totals + scalars, time < plan.queries, 0.0)
 

@@ -29,6 +29,7 @@ class Plan:
         window: the most keys that a query sees.
         block: the tokens that one program owns.
         step: the tokens that it visits at a time.
+        has_totals: whether the log of each denominator is a result too, and so has a gradient.
     """
 
     queries: int
@@ -41,6 +42,7 @@ class Plan:
     block: int
     step: int
     has_documents: bool = False
+    has_totals: bool = False
 
     @property
     def history(self) -> int:

@@ -1,0 +1,209 @@
+"""`linearize`: from a Transformer to a hybrid with a small state."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh
+
+from based_jax.checkpoints import export, loading
+from based_jax.checkpoints.checksums import checksums
+from based_jax.checkpoints.loading import ComputeType, Source
+from based_jax.checkpoints.saving import tokenizer_for
+from based_jax.config.loading import Paths, as_paths, with_settings
+from based_jax.config.schema import DataConfig
+from based_jax.data import tokenizers
+from based_jax.data.sources import open_source
+from based_jax.data.stdlib import stdlib_files
+from based_jax.linearization import ranking, report
+from based_jax.linearization.folder import Folder
+from based_jax.linearization.recipe import Recipe
+from based_jax.linearization.stages import stages
+from based_jax.model.hybrids import replaced, replaced_config
+from based_jax.model.language_model import LanguageModel
+from based_jax.model.weights import Blueprint, weights_of
+from based_jax.system import hosts, storage
+from based_jax.system.locking import sole_writer
+from based_jax.system.mesh import BatchLayout, batch_shards, make_mesh
+from based_jax.training.loop import Outcome, train
+from based_jax.training.step import Trainer
+from pallas_kernels.errors import UserError
+
+FEWEST_BATCHES = 4
+
+
+def linearize(
+    model: LanguageModel | Source,
+    workdir: str | os.PathLike,
+    *,
+    full_layers: int,
+    data: Paths = (),
+    eval_data: Paths = (),
+    tokenizer: tokenizers.Tokenizer | Source | None = None,
+    dtype: ComputeType | None = None,
+    overrides: Sequence[str] = (),
+) -> Outcome:
+    """Keeps the most needed layers of full attention, replaces the rest, and trains on `data`.
+
+    `workdir` becomes an ordinary checkpoint, and the same call resumes it. Every host must call it.
+
+    Args:
+        model: the teacher, in memory or as whatever `load` takes. It is not changed.
+        data: text to train on. With none, the layers are chosen and replaced, and not trained.
+        eval_data: text for the report's perplexity; by default, Python's standard library.
+        dtype: the type to compute in, for a teacher that is read here.
+        overrides: changes to the recipe, such as `window=128` or `mesh.fsdp=4`.
+    """
+    recipe = with_settings(Recipe, {"full_layers": full_layers}, overrides)
+    with jax.set_mesh(None), jax.enable_x64(False), contextlib.ExitStack() as stack:
+        work = _Work(recipe, model, tokenizer, dtype, as_paths(data), as_paths(eval_data))
+        folder = Folder(workdir)
+        hosts.on_first(lambda: folder.path.mkdir(parents=True, exist_ok=True))
+        hosts.on_first(lambda: stack.enter_context(sole_writer(folder.path)))
+        folder.begin(recipe, work.fingerprints(), work.tokenizer)
+        kept = work.choose(folder)
+        if not hosts.from_first(lambda: (folder.path / "config.json").exists()):
+            student, stopped = work.trained(folder, kept)
+            if stopped:
+                return Outcome(student, {"workdir": str(folder.path), "finished": False, **stopped})
+            export.export(
+                student, work.tokenizer, DataConfig(length=recipe.report.length), folder.path
+            )
+        student = loading.load(folder.path, mesh=work.mesh)
+        return Outcome(student, work.report(folder, student, kept))
+
+
+class _Work:
+    """Making one checks all that can be wrong, before anything is written or trained."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        model: Any,
+        tokenizer: Any,
+        dtype: Any,
+        data: Sequence[str],
+        held_out: Sequence[str],
+    ) -> None:
+        self.recipe, self.data, self.mesh = recipe, tuple(data), make_mesh(recipe.mesh)
+        stored = isinstance(model, str | os.PathLike)
+        self.full = recipe.candidates(
+            loading.model_config(model) if stored else Blueprint.of(model).config
+        )
+        if isinstance(source := tokenizer or model, str | os.PathLike):
+            self.tokenizer = loading.load_tokenizer(source)
+        else:
+            self.tokenizer = tokenizer or tokenizer_for(loading.origin_of(model), None)
+        self.batch_size = recipe.batch_size or batch_shards(self.mesh) * recipe.microbatches
+        self.text = hosts.together(lambda: open_source(data, self.tokenizer))
+        if data and len(self.text) <= (least := FEWEST_BATCHES * self.batch_size * recipe.length):
+            raise UserError(
+                f"the data has {len(self.text):,} tokens, and {FEWEST_BATCHES} batches need over "
+                f"{least:,}; give more, lower length, or leave --data out to train nothing"
+            )
+        self.held_out = list(held_out) or [
+            os.fspath(max(stdlib_files(held_out=True), key=os.path.getsize))
+        ]
+        hosts.together(lambda: open_source(self.held_out, self.tokenizer, held_out=True))
+        report.check(recipe.report, self.tokenizer)
+        self.teacher = _placed(
+            loading.load(model, dtype=dtype, mesh=self.mesh) if stored else model, self.mesh
+        )
+        tokenizers.check_fits(self.tokenizer, self.teacher.config.vocab_size)
+        for config, objective in self._stages(self.full[recipe.full_layers :], "").values():
+            Trainer(config, self.mesh, objective=objective)
+
+    def fingerprints(self) -> dict[str, Any]:
+        return {
+            "weights": storage.seal(checksums({"": weights_of(self.teacher)})[0], "seal"),
+            "tokenizer": tokenizers.fingerprint(self.tokenizer),
+            "dtype": self.teacher.config.dtype,
+            "data": self.text.fingerprint() if self.data else None,
+        }
+
+    def choose(self, folder: Folder) -> list[int]:
+        recipe = self.recipe
+        if recipe.keep or recipe.full_layers in (0, len(self.full)):
+            return sorted(recipe.keep or self.full[: recipe.full_layers])
+        rounds = [dict(pairs) for pairs in folder.notes.get("rounds", [])]
+        rows = BatchLayout.holding(2, self.mesh).batch_size
+        tokens = ranking.probes(recipe, self.tokenizer, self.text, rows)
+        with _timed(folder, "choose"):
+            for harms in ranking.further_rounds(
+                self.teacher, self.full, rounds, recipe, tokens, self.mesh
+            ):
+                rounds.append(harms)
+                folder.note(
+                    rounds=[list(harms.items()) for harms in rounds], order=ranking.order(rounds)
+                )
+        return sorted(ranking.order(rounds)[: recipe.full_layers])
+
+    def trained(self, folder: Folder, kept: list[int]) -> tuple[LanguageModel, dict[str, Any]]:
+        """The student, and where it stopped if a signal came."""
+        layers = [index for index in self.full if index not in kept]
+        new = dict.fromkeys(layers, self.recipe.new_layer)
+        student = _placed(replaced(self.teacher, new, nnx.Rngs(0))[0], self.mesh)
+        for name, (config, objective) in self._stages(
+            layers, str(folder.path / tokenizers.FILE_NAME)
+        ).items():
+            with _timed(folder, name):
+                student, metrics = train(
+                    config, folder.path / name, model=student, objective=objective
+                )
+            if not metrics["finished"]:
+                return student, {"stage": name, "step": metrics["step"]}
+        return student, {}
+
+    def report(self, folder: Folder, student: LanguageModel, kept: list[int]) -> dict[str, Any]:
+        models, sizes = {"before": self.teacher, "after": student}, self.recipe.report
+        rates = report.decoding_rates(list(models.values()), sizes)
+        rows = [
+            {
+                "model": name,
+                **report.scores(model, self.tokenizer, self.held_out, sizes),
+                "tokens_per_second": rate,
+            }
+            for (name, model), rate in zip(models.items(), rates, strict=True)
+        ]
+        result = {
+            "workdir": str(folder.path),
+            "finished": True,
+            "full_layers": kept,
+            "order": folder.notes.get("order"),
+        }
+        result |= {f"{name}_seconds": x for name, x in folder.notes.get("seconds", {}).items()}
+        result |= {"scored_on": self.held_out, "report": rows}
+        folder.note(report=result)
+        return result
+
+    def _stages(self, layers: list[int], tokenizer: str) -> dict[str, Any]:
+        recipe, teacher = self.recipe, self.teacher
+        student = replaced_config(teacher.config, dict.fromkeys(layers, recipe.new_layer))
+        data = DataConfig(self.data, tokenizer=tokenizer, length=recipe.length, seed=recipe.seed)
+        source = weights_of(teacher), Blueprint(teacher.config)
+        return stages(
+            recipe,
+            student,
+            source,
+            layers if self.data else [],
+            data,
+            self.batch_size,
+            len(self.text),
+        )
+
+
+def _placed(model: LanguageModel, mesh: Mesh) -> LanguageModel:
+    blueprint = Blueprint(model.config)
+    return blueprint.build(blueprint.placed(weights_of(model), mesh))
+
+
+@contextlib.contextmanager
+def _timed(folder: Folder, name: str) -> Iterator[None]:
+    """Adds to the stage's time, over all sittings that ended by themselves."""
+    start, seconds = time.monotonic(), folder.notes.get("seconds", {})
+    yield
+    folder.note(seconds=seconds | {name: round(seconds.get(name, 0) + time.monotonic() - start)})

@@ -1,0 +1,106 @@
+"""The two runs of training: each new layer against the teacher's, and then the whole model."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from based_jax.config.schema import Config, DataConfig, DistillConfig, OptimizerConfig, TrainConfig
+from based_jax.linearization.recipe import Recipe
+from based_jax.model.block import Block
+from based_jax.model.config import ModelConfig
+from based_jax.model.language_model import LanguageModel, embedded
+from based_jax.model.lora import LoraConfig
+from based_jax.model.weights import Blueprint, Weights
+from based_jax.system.compiling import shared
+from based_jax.training.distillation import Distillation
+from based_jax.training.objectives import Microbatch
+
+MOST_EPOCHS = 2
+_TAYLOR_WEIGHTS = "query_map", "key_map", "taylor_bias"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LayerFit:
+    """Each new mixer's squared error, as a share of the teacher's output, on the teacher's input.
+
+    No gradient passes from one layer to another, so all are fitted at once and each alone.
+    """
+
+    weights: Weights
+    blueprint: Blueprint = dataclasses.field(metadata={"static": True})
+    layers: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, model: LanguageModel, batch: Microbatch) -> jax.Array:
+        teacher = self.blueprint.build(self.weights)
+        follow, error = (
+            shared(f, teacher.config.repeats)
+            for f in (_follow, jax.checkpoint(_error) if batch.remat != "none" else _error)
+        )
+        h, errors = embedded(teacher, batch.tokens)[0], []
+        for index, block in enumerate(teacher.blocks[: max(self.layers) + 1]):
+            h, x, wanted = follow(block, h)
+            if index in self.layers:
+                errors.append(error(model.blocks[index].mixer, x, wanted))
+        return jnp.stack(errors).mean()
+
+
+def stages(
+    recipe: Recipe,
+    student: ModelConfig,
+    teacher: tuple[Weights, Blueprint],
+    layers: Sequence[int],
+    data: DataConfig,
+    batch_size: int,
+    available: float,
+) -> dict[str, tuple[Config, Any]]:
+    """Each stage's config and objective. `available` is the number of tokens in the data."""
+    mixers = tuple(f"blocks.{index}.mixer" for index in layers)
+    taylor = tuple(
+        f"{m}.{name}" for m in mixers for name in _TAYLOR_WEIGHTS if recipe.layer == "joined"
+    )
+
+    def config(
+        tokens: int, rate: float, adapted: tuple[str, ...], whole: tuple[str, ...]
+    ) -> Config:
+        steps = max(1, int(min(tokens, MOST_EPOCHS * available)) // (batch_size * recipe.length))
+        optimizer = OptimizerConfig(rate, warmup_steps=min(steps // 16, 200), weight_decay=0.0)
+        train = TrainConfig(
+            *(steps, batch_size, recipe.microbatches, recipe.remat, recipe.seed),
+            log_every=max(1, min(steps // 24, 10)),
+            checkpoint_every=recipe.checkpoint_every,
+            keep_checkpoints=1,
+            freeze=("*",),
+            unfreeze=whole,
+        )
+        lora = (
+            LoraConfig(recipe.lora_rank, 2.0 * recipe.lora_rank, adapted)
+            if recipe.lora_rank
+            else None
+        )
+        return Config(student, data, optimizer, train, recipe.mesh, lora=lora)
+
+    found: dict[str, tuple[Config, Any]] = {}
+    if layers and recipe.fit_tokens:
+        fit = config(
+            recipe.fit_tokens, recipe.fit_rate, mixers, taylor if recipe.lora_rank else mixers
+        )
+        found["fit"] = fit, LayerFit(*teacher, tuple(layers))
+    if layers and recipe.distill_tokens:
+        distill = config(
+            recipe.distill_tokens, recipe.distill_rate, ("blocks",), taylor + recipe.train
+        )
+        found["distill"] = distill, Distillation(*teacher, DistillConfig("", recipe.teacher_weight))
+    return found
+
+
+def _follow(block: Block, h: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    mixed, _ = block.mixer(x := block.mixer_norm(h))
+    return block.after_mixing(h, mixed), x, mixed.astype(jnp.float32)
+
+
+def _error(mixer: Any, x: jax.Array, wanted: jax.Array) -> jax.Array:
+    return jnp.square(mixer(x)[0] - wanted).sum() / (jnp.square(wanted).sum() + 1e-20)
