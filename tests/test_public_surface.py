@@ -20,6 +20,7 @@ from based_jax.cli.main import COMMANDS
 from based_jax.config import schema
 from based_jax.config.presets import preset_paths
 from based_jax.evaluation.request import Request
+from based_jax.linearization.recipe import Recipe, ReportConfig
 from based_jax.tasks import Task
 from based_jax.testing.api import Report
 from based_jax.theory.base_conv import Network
@@ -112,6 +113,8 @@ def surface():
         "objective's batch": Microbatch,
         "evaluate's options": Request,
         "check's report": Report,
+        "linearize's recipe": Recipe,
+        "linearize's report": ReportConfig,
     }
     lines += [line for item in given.items() for line in members(*item) if ".given(" not in line]
     lines += [f"based {command} [--json]" for command in COMMANDS]

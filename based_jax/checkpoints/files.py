@@ -37,7 +37,10 @@ class CheckpointFiles:
         try:
             return self.find(name)
         except hub.Unreachable:
-            terminal.warn(f"the hub cannot be reached, so {self.source} is read with no {name}.")
+            if not name.endswith(".jinja"):  # Most models have none, and `--chat` says so itself.
+                terminal.warn(
+                    f"the hub cannot be reached, so {self.source} is read with no {name}."
+                )
             return None
 
     def config(self) -> dict[str, Any]:

@@ -55,10 +55,13 @@ def measure_errors(
     # Its gradient is judged whole. One block of it is mostly a single sum, which may nearly cancel.
     sums["denominator"] = state.moments.denominator[:, None]
     calls: dict[str, tuple] = {
-        "a plain call": (whole, {"segment_ids": None}),
+        "a plain call": (dict(whole), {"segment_ids": None}),
         "a call with state": (whole | sums, {"segment_ids": comparison.sample_segments(length)}),
         "decoding": (cut(EARLIER_TOKENS, 1) | sums, {"segment_ids": comparison.STEP_SEGMENTS}),
     }
+    # So is the gate's, which for a slow head drifts through zero: there even XLA is 2% out.
+    for inputs, _ in calls.values() if gated else ():
+        inputs["log_decay"] = inputs["log_decay"].reshape(BATCH, 1, -1, HEADS).swapaxes(2, 3)
     return comparison.compare_calls(
         _attend, calls, trusted, implementation=name, interpret=interpret, precise=precise
     )
@@ -85,7 +88,7 @@ def _gate(length: int) -> np.ndarray:
 
 def _attend(inputs: dict[str, Any], segment_ids: Any, **options: Any) -> dict[str, Any]:
     q, k, v = inputs["q"], inputs["k"], inputs["v"]
-    options["log_decay"] = inputs.get("log_decay")
+    options["log_decay"] = inputs["log_decay"][:, 0].mT if "log_decay" in inputs else None
     if segment_ids is None:
         return {"out": taylor_attention(q, k, v, **options)[0]}
     moments = Moments(inputs["numerator"].swapaxes(1, 2), inputs["denominator"][:, 0])

@@ -57,6 +57,14 @@ def test_questions_get_the_same_answers_both_ways(llama, tmp_path):  # noqa: F81
 
 
 @pytest.mark.slow
+def test_linearizing(llama, tmp_path):  # noqa: F811
+    texts = (f"--{flag}={write_text(tmp_path)}" for flag in ("data", "eval_data", "other_data"))
+    rows = smoke("linearizing", tmp_path / "out", f"--checkpoint={llama}", *texts)["rows"]
+    assert [row["full"] for row in rows] == [2, 1, 1, 2, 1, 1]
+    assert len({row["perplexity"] for row in rows[:5]}) == 5
+
+
+@pytest.mark.slow
 def test_throughput_rows_are_complete_and_accurate(tmp_path):
     result = smoke("throughput", tmp_path)
     assert {row["phase"] for row in result["rows"]} == {
