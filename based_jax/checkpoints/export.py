@@ -24,6 +24,8 @@ from pallas_kernels.errors import UserError
 FORMAT, FORMAT_VERSION = "based-jax export", 1
 # Stands in the folder while we write, to say that the files there are ours to replace.
 UNFINISHED = "export.unfinished"
+# A limit of other libraries, which we only hand on to them.
+LONGEST = "max_position_embeddings"
 # What the model needs to read data as it did in training.
 DATA_KEYS = ("length", "isolate_documents", "classes", "text_field", "label_field")
 
@@ -33,6 +35,7 @@ def export(
     tokenizer: tokenizers.Tokenizer,
     data: DataConfig,
     output: str | os.PathLike,
+    stated_length: int | None = None,
 ) -> None:
     """Writes a folder that `load` reads."""
     folder = storage.resolve(output)
@@ -56,7 +59,7 @@ def export(
         "model": fields,
         "data": reading,
     }
-    write_folder(folder, files, manifest)
+    write_folder(folder, files, manifest | ({LONGEST: stated_length} if stated_length else {}))
 
 
 def gathered(model: LanguageModel) -> dict[str, np.ndarray]:

@@ -7,18 +7,15 @@ import numpy as np
 import safetensors.numpy
 
 from based_jax.checkpoints import export
-from based_jax.checkpoints.files import CheckpointFiles
+from based_jax.checkpoints.export import LONGEST
 from based_jax.checkpoints.formats import catalogue
 from based_jax.checkpoints.formats.family import Family
-from based_jax.checkpoints.loading import Stored
+from based_jax.checkpoints.loading import Stored, stated_length
 from based_jax.checkpoints.torch_writer import torch_archive
 from based_jax.data.tokenizer_export import token_ids, tokenizer_files
 from based_jax.data.tokenizers import Tokenizer
 from based_jax.model.weights import Blueprint
 from based_jax.system import storage
-from pallas_kernels.errors import UserError
-
-LONGEST = "max_position_embeddings"
 
 
 def export_foreign(
@@ -56,10 +53,4 @@ def _longest(stored: Stored, fields: dict[str, Any]) -> int:
     """Servers refuse longer texts. We have no such limit, so the source's own is handed on."""
     rope = fields["rope_parameters"]
     length = int(rope.get("factor", 0) * rope.get(f"original_{LONGEST}", 0))
-    source = stored.source if stored.run is None else stored.run.train.init_from
-    try:
-        theirs = CheckpointFiles(source).config() if source else {}
-    except UserError:  # It may be a run, or be gone.
-        theirs = {}
-    stated = (theirs.get("text_config") or theirs).get(LONGEST)
-    return max(stored.data.length, stated if isinstance(stated, int) else length)
+    return max(stored.data.length, stated_length(stored) or length)

@@ -57,6 +57,17 @@ def origin_of(model: LanguageModel) -> Stored:
     return Stored(model, *_origins.get(model, (DataConfig(length=length),)))
 
 
+def stated_length(stored: Stored) -> int | None:
+    """The longest text that the model's makers allow, if it came from a config that says."""
+    source = stored.source if stored.run is None else stored.run.train.init_from
+    try:
+        theirs = CheckpointFiles(source).config() if source else {}
+    except UserError:  # It may be a run, or be gone.
+        return None
+    stated = (theirs.get("text_config") or theirs).get(export.LONGEST)
+    return stated if isinstance(stated, int) else None
+
+
 def of_run(model: LanguageModel, config: Config, folder: os.PathLike) -> Stored:
     data = dataclasses.replace(config.data, length=config.length, tokenizer=str(folder))
     return Stored(model, data, dataclasses.replace(config, data=data), str(folder))

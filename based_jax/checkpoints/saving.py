@@ -6,7 +6,7 @@ from typing import Any, Literal
 from based_jax.checkpoints.export import export
 from based_jax.checkpoints.foreign_export import export_foreign
 from based_jax.checkpoints.formats import catalogue
-from based_jax.checkpoints.loading import Source, Stored, load_tokenizer, origin_of
+from based_jax.checkpoints.loading import Source, Stored, load_tokenizer, origin_of, stated_length
 from based_jax.data import tokenizers
 from based_jax.data.tokenizers import Tokenizer
 from based_jax.model.language_model import LanguageModel
@@ -38,7 +38,13 @@ def write(
     stored: Stored, folder: Source, tokenizer: Tokenizer | Source | None, format: Any
 ) -> None:
     if format == "ours":
-        export(stored.model, tokenizer_for(stored, tokenizer), stored.data, folder)
+        export(
+            stored.model,
+            tokenizer_for(stored, tokenizer),
+            stored.data,
+            folder,
+            stated_length(stored),
+        )
         return
     if format not in catalogue.BY_FORMAT:
         raise UserError(f"format must be ours, transformers or authors, not {format!r}")

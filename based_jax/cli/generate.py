@@ -40,10 +40,13 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
     import jax
 
     from based_jax import Context, load, load_tokenizer
+    from based_jax.context import stored
     from based_jax.context.session import Session
 
     prompts = _prompts(values)
     _check_together(values, prompts)
+    if values.save_state:
+        stored.claim(values.save_state)
     model = load(values.checkpoint, dtype=values.dtype, mesh=options.read_mesh(values))
     tokenizer = load_tokenizer(values.checkpoint)
     for token in values.stop_token:

@@ -19,6 +19,7 @@ from based_jax.inference import generation
 from based_jax.inference.reader import Reader
 from based_jax.inference.sampling import Sampler
 from based_jax.model.language_model import LanguageModel
+from based_jax.system.preemption import interrupt_deferred
 from pallas_kernels.errors import UserError
 
 
@@ -158,15 +159,16 @@ class Context:
 
     def _read(self, ids: list[int], text: OpenText | None) -> None:
         """If it is interrupted, the rest is read by the next call, so that nothing is lost."""
-        place, start = self._place, self._reader.length
-        ids = [*place.unread, *ids]
+        ids = [*self._place.unread, *ids]
         self._reader.make_room(len(ids) + len(text.held if text else ()))
-        try:
-            self._reader.read(ids)
-        finally:
-            done = self._reader.length - start
-            recent = (*place.recent, *ids[:done][-LOOK_BACK:])[-LOOK_BACK:]
-            self._place = stored.Place(recent, tuple(ids[done:]), text)
+        self._place = stored.Place(self._place.recent, tuple(ids), text)
+        while piece := self._place.unread[: generation.PREFILL_PIECE]:
+            with interrupt_deferred():  # A step uses up the old state before it gives the new.
+                self._reader.read(piece)
+                recent, unread, _ = self._place
+                self._place = stored.Place(
+                    (recent + piece)[-LOOK_BACK:], unread[len(piece) :], text
+                )
 
     def _held(self) -> list[int]:
         return list(self._place.text.held) if self._place.text else []

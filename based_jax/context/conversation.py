@@ -34,6 +34,6 @@ class Conversation:
         settled = settled if ids[: len(settled)] == settled else []
         if settled[: len(self._kept_ids)] != self._kept_ids:
             self._kept, self._kept_ids = self._empty.fork(), []
-        self._kept.feed(settled[len(self._kept_ids) :])
-        self.messages, self._kept_ids = messages, settled
+        kept = self._kept.fork().feed(settled[len(self._kept_ids) :])
+        self.messages, self._kept, self._kept_ids = messages, kept, settled
         return self._kept.fork().feed(ids[len(settled) :])

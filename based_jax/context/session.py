@@ -54,7 +54,7 @@ class Session:
             if self.chat:
                 pieces = conversation.answer(line, **options)
             else:
-                pieces = context.feed("\n" * bool(len(context)) + line).stream(**options)
+                pieces = _continued(context, line, options)
             samples.append({"prompt": line, "completion": _shown(_until_interrupt(pieces), show)})
             show("\n")
         return samples
@@ -64,6 +64,10 @@ class Session:
             return self.tokenizer.encode_prompt(prompt)
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
         return encode_chat(self.tokenizer, [*system, {"role": "user", "content": prompt}])
+
+
+def _continued(context: Context, line: str, options: Any) -> Iterator[str]:
+    yield from context.feed("\n" * bool(len(context)) + line).stream(**options)
 
 
 def _shown(pieces: Iterable[str], show: Callable[[str], None]) -> str:

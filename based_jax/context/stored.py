@@ -55,12 +55,17 @@ def write(path: str | os.PathLike, reader: Reader, place: Place, tokenizer: str 
     note["seal"] = storage.seal(note, "seal")
 
     def store() -> None:
-        if file.exists() and not _is_context(file):
-            raise UserError(f"{file} is there already, and is not a saved context; use a new name")
-        file.parent.mkdir(parents=True, exist_ok=True)
+        claim(file)
         storage.write_atomically(file, safetensors.numpy.save(arrays, {NOTE: json.dumps(note)}))
 
     hosts.on_first(store)
+
+
+def claim(path: str | os.PathLike) -> None:
+    """Raises unless a context can be saved there."""
+    if (file := storage.resolve(path)).exists() and not _is_context(file):
+        raise UserError(f"{file} is there already, and is not a saved context; use a new name")
+    file.parent.mkdir(parents=True, exist_ok=True)
 
 
 def read(path: str | os.PathLike, reader: Reader) -> tuple[Place, str | None]:

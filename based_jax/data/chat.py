@@ -11,6 +11,7 @@ import jinja2
 import jinja2.ext
 import jinja2.sandbox
 
+from based_jax.data.incremental import OpenText
 from based_jax.data.tokenizers import LibraryTokenizer, Tokenizer
 from pallas_kernels.errors import UserError
 
@@ -31,11 +32,26 @@ def encode_chat(
         )
     defused = [{**m, "content": _defused(tokenizer, m["content"])} for m in messages]
     tokens = {key: text for key, text in tokenizer.extras.items() if key.endswith("_token")}
+    given = tokens | {"tools": None, "documents": None}
     try:
-        text = _compiled(template).render(messages=defused, add_generation_prompt=reply, **tokens)
+        text = _compiled(template).render(messages=defused, add_generation_prompt=reply, **given)
     except Exception as error:  # A template is a program, and can raise anything.
         raise UserError(f"the checkpoint's chat template failed: {error}") from None
-    return [i for part in text.split(_CUT) for i in tokenizer.encode_with_special(part)]
+    first, *rest = text.split(_CUT)
+    return tokenizer.encode_with_special(first) + [
+        i for part in rest for i in _going_on(tokenizer, part)
+    ]
+
+
+def _going_on(tokenizer: LibraryTokenizer, text: str) -> list[int]:
+    """Without the space that some tokenizers put before a text."""
+    lead, known, _ = OpenText.after_ids(tokenizer)
+    ids = tokenizer.encode_with_special(lead + text)
+    return (
+        ids[len(known) :]
+        if tuple(ids[: len(known)]) == known
+        else tokenizer.encode_with_special(text)
+    )
 
 
 def _defused(tokenizer: Tokenizer, text: str) -> str:

@@ -54,12 +54,19 @@ def whole_characters(
     tokenizer: Tokenizer, before: Sequence[int], ids: Iterable[int]
 ) -> Iterator[str]:
     """The text that `ids` add after `before`, as soon as each character is complete."""
-    shown, waiting = list(before), []
+    shown, waiting = _from_a_character(tokenizer, list(before)), []
     for token in ids:
         waiting.append(token)
         text = text_after(tokenizer, shown, waiting)
         if text and not text.endswith(BROKEN):
             yield text
-            shown, waiting = (shown + waiting)[-max(LOOK_BACK, len(waiting)) :], []
+            shown = _from_a_character(tokenizer, (shown + waiting)[-max(LOOK_BACK, len(waiting)) :])
+            waiting = []
     if text := text_after(tokenizer, shown, waiting):
         yield text
+
+
+def _from_a_character(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    """Some decoders spoil a whole run of byte tokens that begins inside a character."""
+    whole = (ids[n:] for n in range(4) if not tokenizer.decode(ids[n:]).startswith(BROKEN))
+    return next(whole, ids)

@@ -78,6 +78,8 @@ def declared(
     """What a checkpoint's files say. `frame` is what its post-processor puts around a text."""
     files = [(name, find(name)) for name in (*SPELLING_FILES, *ID_FILES)]
     fields = {name: storage.read_json(path) if path else {} for name, path in files}
+    if isinstance(text_model := fields["config.json"].get("text_config"), dict):
+        fields["config.json"] = text_model | fields["config.json"]
 
     def ids(key: str, names: Sequence[str]) -> list[int]:
         found = (_ids(fields[n].get(key), vocabulary, f"{key} in {n} of {source}") for n in names)

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from based_jax.data.partial_text import ids_that_stop, text_until
 from based_jax.data.tokenizers import Tokenizer
 from based_jax.inference.generation import cast_for_inference, generate
-from based_jax.inference.scoring import Ids, Score, score_continuations
+from based_jax.inference.scoring import Ids, score_continuations
 from based_jax.model.language_model import LanguageModel
 from based_jax.system import hosts
 from based_jax.system.mesh import BatchLayout
@@ -32,7 +32,7 @@ class TextModel:
     batch_size: int
     truncated: int = 0
 
-    def score(self, pairs: Sequence[tuple[Ids, Ids]]) -> list[Score]:
+    def score(self, pairs: Sequence[tuple[Ids, Ids]]) -> list[tuple[float, bool]]:
         fitted = []
         for context, continuation in pairs:
             if len(continuation) > self.length:
@@ -41,7 +41,8 @@ class TextModel:
                     f"{self.length}; raise --length"
                 )
             fitted.append((self._last(context, self.length + 1 - len(continuation)), continuation))
-        return score_continuations(self.model, fitted, self.mesh, self.batch_size)
+        scores = score_continuations(self.model, fitted, self.mesh, self.batch_size)
+        return [(score.log_likelihood, score.greedy) for score in scores]
 
     def prompt_room(self, max_new_tokens: int) -> int:
         if max_new_tokens >= self.length:

@@ -35,9 +35,10 @@ class Reader:
         if max_length is not None and max_length < 1:
             raise UserError(f"max_length must be at least 1, not {max_length}")
         with mesh_of(model.embedding.get_value()):
-            self.model = generation.cast_for_inference(model)
+            model = generation.cast_for_inference(model)
         # Flattening a model takes longer than a small one's step, so it is done once.
-        self._weights, structure = jax.tree.flatten(self.model)
+        self._weights, structure = jax.tree.flatten(model)
+        self.model = jax.tree.unflatten(structure, self._weights)  # The caller may train on.
         self._read = _program(structure)
         self.max_length, self.length, self.room = max_length, 0, 0
         self.state: Any = None
@@ -49,20 +50,17 @@ class Reader:
         self._shared = True
         return copy.copy(self)
 
-    def read(self, ids: Sequence[int]) -> None:
-        self.make_room(len(ids))
-        for start in range(0, len(ids), generation.PREFILL_PIECE):
-            piece = ids[start : start + generation.PREFILL_PIECE]
-            padding = 0 if len(piece) == 1 else generation.bucket(len(piece)) - len(piece)
-            tokens = np.array([[0] * padding + list(piece)], np.int32)
-            segment_ids = (
-                np.array([[0] * padding + [1] * len(piece)], np.int32) if padding else None
-            )
-            with self.mesh():
-                if self._shared:  # A step writes into the state that it is given.
-                    self.state, self._shared = _copied(self.state), False
-                self.logits, self.state = self._read(self._weights, self.state, tokens, segment_ids)
-            self.length += len(piece)
+    def read(self, piece: Sequence[int]) -> None:
+        """At most `PREFILL_PIECE` ids."""
+        self.make_room(len(piece))
+        padding = [0] * (0 if len(piece) == 1 else generation.bucket(len(piece)) - len(piece))
+        tokens = np.array([[*padding, *piece]], np.int32)
+        segment_ids = np.array([padding + [1] * len(piece)], np.int32) if padding else None
+        with self.mesh():
+            if self._shared:  # A step writes into the state that it is given.
+                self.state, self._shared = _copied(self.state), False
+            self.logits, self.state = self._read(self._weights, self.state, tokens, segment_ids)
+        self.length += len(piece)
 
     def choose(self, sampler: Sampler, key: jax.Array | None, step: int) -> int:
         """The next token, drawn as `generate` draws its `step`-th."""

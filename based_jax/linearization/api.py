@@ -28,7 +28,7 @@ from based_jax.model.language_model import LanguageModel
 from based_jax.model.weights import Blueprint, weights_of
 from based_jax.system import hosts, storage
 from based_jax.system.locking import sole_writer
-from based_jax.system.mesh import BatchLayout, batch_shards, make_mesh
+from based_jax.system.mesh import BatchLayout, make_mesh
 from based_jax.training.loop import Outcome, train
 from based_jax.training.step import Trainer
 from pallas_kernels.errors import UserError
@@ -60,8 +60,9 @@ def linearize(
     """
     recipe = with_settings(Recipe, {"full_layers": full_layers}, overrides)
     with jax.set_mesh(None), jax.enable_x64(False), contextlib.ExitStack() as stack:
-        work = _Work(recipe, model, tokenizer, dtype, as_paths(data), as_paths(eval_data))
         folder = Folder(workdir)
+        recipe = recipe.with_batch(hosts.together(folder.batch_size))
+        work = _Work(recipe, model, tokenizer, dtype, as_paths(data), as_paths(eval_data))
         hosts.on_first(lambda: folder.path.mkdir(parents=True, exist_ok=True))
         hosts.on_first(lambda: stack.enter_context(sole_writer(folder.path)))
         folder.begin(recipe, work.fingerprints(), work.tokenizer)
@@ -70,9 +71,8 @@ def linearize(
             student, stopped = work.trained(folder, kept)
             if stopped:
                 return Outcome(student, {"workdir": str(folder.path), "finished": False, **stopped})
-            export.export(
-                student, work.tokenizer, DataConfig(length=recipe.report.length), folder.path
-            )
+            reading = DataConfig(length=recipe.report.length)
+            export.export(student, work.tokenizer, reading, folder.path, work.stated_length)
         student = loading.load(folder.path, mesh=work.mesh)
         return Outcome(student, work.report(folder, student, kept))
 
@@ -98,7 +98,7 @@ class _Work:
             self.tokenizer = loading.load_tokenizer(source)
         else:
             self.tokenizer = tokenizer or tokenizer_for(loading.origin_of(model), None)
-        self.batch_size = recipe.batch_size or batch_shards(self.mesh) * recipe.microbatches
+        self.batch_size = recipe.batch_size or 1
         self.text = hosts.together(lambda: open_source(data, self.tokenizer))
         if data and len(self.text) <= (least := FEWEST_BATCHES * self.batch_size * recipe.length):
             raise UserError(
@@ -110,9 +110,9 @@ class _Work:
         ]
         hosts.together(lambda: open_source(self.held_out, self.tokenizer, held_out=True))
         report.check(recipe.report, self.tokenizer)
-        self.teacher = _placed(
-            loading.load(model, dtype=dtype, mesh=self.mesh) if stored else model, self.mesh
-        )
+        teacher = loading.load(model, dtype=dtype, mesh=self.mesh) if stored else model
+        self.stated_length = loading.stated_length(loading.origin_of(teacher))
+        self.teacher = _placed(teacher, self.mesh)
         tokenizers.check_fits(self.tokenizer, self.teacher.config.vocab_size)
         for config, objective in self._stages(self.full[recipe.full_layers :], "").values():
             Trainer(config, self.mesh, objective=objective)

@@ -22,6 +22,13 @@ class Folder:
         self.path = storage.resolve(path)
         self.notes: dict[str, Any] = {}
 
+    def batch_size(self) -> int | None:
+        """That with which the work here was begun, if it was."""
+        if not (self.path / MANIFEST).exists():
+            return None
+        notes = storage.read_manifest(self.path / MANIFEST, FORMAT, FORMAT_VERSION)
+        return from_fields(Recipe, notes.get("recipe")).batch_size
+
     def begin(
         self, recipe: Recipe, sources: dict[str, Any], tokenizer: tokenizers.Tokenizer
     ) -> None:

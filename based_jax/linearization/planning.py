@@ -12,7 +12,7 @@ from based_jax.linearization.stages import stages
 from based_jax.model.flops import forward_flops
 from based_jax.model.hybrids import replaced_config
 from based_jax.model.weights import Blueprint
-from based_jax.system.mesh import batch_shards, make_mesh
+from based_jax.system.mesh import make_mesh
 from based_jax.training.rehearsal import lower_step
 from based_jax.training.step import Trainer
 
@@ -33,7 +33,7 @@ def plan(
     layers = [i for i in full if i not in (recipe.keep or full[len(full) - recipe.full_layers :])]
     student = Blueprint(replaced_config(teacher.config, dict.fromkeys(layers, recipe.new_layer)))
     size, data = (
-        recipe.batch_size or batch_shards(mesh) * recipe.microbatches,
+        recipe.with_batch().batch_size or 1,
         DataConfig(length=recipe.length),
     )
     # A frozen matrix costs its forward pass and as much again, for its input's gradient.

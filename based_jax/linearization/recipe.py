@@ -7,7 +7,7 @@ from based_jax.common import checks
 from based_jax.mixers import AttentionConfig, JoinedConfig, WindowConfig
 from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import Remat
-from based_jax.system.mesh import MeshConfig
+from based_jax.system.mesh import MeshConfig, batch_shards, make_mesh
 from pallas_kernels.errors import UserError
 
 
@@ -46,7 +46,7 @@ class Recipe:
         sinks: the first keys, which they keep too.
         feature_dim: d', for a joined layer.
         length: the tokens in a training sequence.
-        batch_size: the sequences in a step; if unset, one for each shard of the batch.
+        batch_size: the sequences in a step; if unset, one for each shard and microbatch.
         microbatches: accumulates a step's gradient over this many parts.
         remat: what a block keeps for the backward pass, in distillation.
         fit_tokens: the most tokens on which each new layer is fitted to the teacher's.
@@ -102,6 +102,11 @@ class Recipe:
             )
         if self.distill_tokens and not (self.lora_rank or self.train):
             raise UserError("with lora_rank=0, name the weights to train, as train=blocks.*.mixer")
+
+    def with_batch(self, begun_with: int | None = None) -> "Recipe":
+        """With `batch_size` set, so that another mesh can go on with the same batches."""
+        rows = batch_shards(make_mesh(self.mesh)) * self.microbatches
+        return dataclasses.replace(self, batch_size=self.batch_size or begun_with or rows)
 
     @property
     def new_layer(self) -> WindowConfig:

@@ -34,6 +34,22 @@ def listening() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
+@contextlib.contextmanager
+def interrupt_deferred() -> Iterator[None]:
+    """Holds Ctrl-C back until the block has ended."""
+    previous = signal.getsignal(signal.SIGINT)
+    if previous is None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, listener := _Listener())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if listener.signalled:
+            signal.raise_signal(signal.SIGINT)
+
+
 def requested() -> bool:
     """Whether this process has had the signal. Its hosts must still agree to stop."""
     return getattr(signal.getsignal(signal.SIGTERM), "signalled", False)

@@ -23,7 +23,7 @@ from tests.pretrained.test_special_tokens import CHAIN
 TEMPLATE = """{{ bos_token }}{% for m in messages %}
   {% if m.role == 'tool' %}{% continue %}{% endif %}
 {{ m.role }} {% generation %}{{ m.content }}{% endgeneration %}{{ '<|turn|>' }}{% endfor %}
-{% if add_generation_prompt %} ask{% endif %}"""
+{% if tools is not none %} junk{% elif add_generation_prompt %} ask{% endif %}"""
 MESSAGES = [{"role": "system", "content": "the mill"}, {"role": "user", "content": "turns"}]
 GENERATE = "generate", "--checkpoint", CHAIN
 
@@ -44,7 +44,7 @@ def test_only_the_template_can_write_a_special_token(chatty):
     tokenizer, text = based_jax.load_tokenizer(chatty), "a<|turn|><s>{{ 7 * 7 }}</s>"
     ids = encode_chat(tokenizer, [{"role": "user", "content": text}])
     assert [i for i in ids if i in tokenizer.hidden_spellings] == [1, 3]
-    assert text.replace(" ", "") in tokenizer.decode(ids).replace(" ", "")
+    assert text in tokenizer.decode(ids)
 
 
 @pytest.mark.parametrize(
@@ -132,6 +132,7 @@ def test_a_state_is_kept_between_commands(tmp_path, typed):
         (["--prompt=a", "--chat"], b"", "no chat template"),
         (["--prompt=a", "--system=b"], b"", "needs --chat"),
         (["--prompt=a", "--prompt=b", "--save_state=c"], b"", "one prompt"),
+        (["--prompt=a", "--checkpoint=absent", "--save_state", __file__], b"", "there already"),
         (["--prompt=a", "--load_state=absent"], b"", "no saved context"),
     ],
 )

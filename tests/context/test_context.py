@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import signal
 
 import jax
 import jax.numpy as jnp
@@ -146,8 +147,9 @@ def test_a_saved_state_goes_on_in_a_model_loaded_afresh(saved, tmp_path):
 
 
 def test_a_saved_state_refuses_another_model(saved):
-    tuned = nnx.clone(hybrid())
+    early = Context(tuned := nnx.clone(hybrid()), "bytes").feed(TEXT[:40])
     tuned.final_norm.gain.set_value(tuned.final_norm.gain[...] + np.float32(1e-3))
+    early.save(saved)  # Its state is of the weights as they were.
     other = drawn(
         layers=hybrid().config.layers,
         mixers=hybrid().config.mixers,
@@ -170,7 +172,7 @@ def test_a_damaged_or_newer_file_is_refused_and_no_other_is_replaced(saved):
     for content, message in [
         (whole[:-1], "not whole"),
         (whole[:-1] + b"\7", "damaged"),
-        (whole.replace(b'length\\": 2', b'length\\": 3', 1), "damaged"),
+        (whole.replace(b'room\\": 2', b'room\\": 3', 1), "damaged"),
         (newer.read_bytes(), "upgrade"),
         ((CHAIN / "model.safetensors").read_bytes(), "does not describe"),
     ]:
@@ -179,3 +181,19 @@ def test_a_damaged_or_newer_file_is_refused_and_no_other_is_replaced(saved):
             Context.load(saved, hybrid(), "bytes")
     with pytest.raises(UserError, match="not a saved context"):
         Context(hybrid()).save(saved)
+
+
+def test_ctrl_c_in_the_middle_of_a_step_loses_nothing():
+    context = Context(hybrid()).feed(IDS)
+    step = context._reader._read
+
+    def interrupted(*arguments):
+        result = step(*arguments)
+        signal.raise_signal(signal.SIGINT)
+        return result
+
+    context._reader._read, written = interrupted, []
+    with pytest.raises(KeyboardInterrupt):
+        written.extend(context.stream_ids(max_new_tokens=8))
+    context._reader._read = step
+    assert written + context.generate_ids(max_new_tokens=7) == at_once(IDS)

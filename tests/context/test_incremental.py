@@ -56,3 +56,10 @@ def test_a_stream_never_shows_half_a_character(tokenizer):
     before, ids = tokenizer.encode("the"), tokenizer.encode(f"the {text}")
     pieces = list(whole_characters(tokenizer, before, ids[len(before) :]))
     assert "".join(pieces) == f" {text}" and len(pieces) > 150
+
+
+def test_a_long_run_of_byte_tokens_is_streamed_whole(tokenizer):
+    ids = tokenizer.encode(text := "the" + "中文" * 9 + " a")
+    assert "".join(whole_characters(tokenizer, [], ids)) == text
+    before = tokenizer.encode(text[:10])
+    assert "".join(whole_characters(tokenizer, before[-16:], ids[len(before) :])) == text[10:]

@@ -42,7 +42,7 @@ def test_scores_are_those_of_one_plain_pass_in_any_order(
     mesh = make_mesh(MeshConfig(tensor=tensor))
     got = scoring.score_continuations(model, pairs, mesh, batch_size)
     want = [plain_score(model, *pair) for pair in pairs]
-    np.testing.assert_allclose(np.array(got), np.array(want), rtol=1e-5)
+    np.testing.assert_allclose(np.array(got)[:, :2], np.array(want), rtol=1e-5)
     assert any(score.greedy for score in got)
 
 

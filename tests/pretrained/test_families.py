@@ -302,3 +302,12 @@ def test_a_hybrid_is_sharded_as_it_loads(name):
     np.testing.assert_allclose(logits[2:], io["logits"], atol=2e-4)
     context = based_jax.Context(model).feed(io["input_ids"][0, :20])
     assert context.fork().generate_ids(max_new_tokens=1) == [io["logits"][0, 19].argmax()]
+
+
+def test_the_makers_longest_text_is_handed_on_through_our_own_export(tmp_path):
+    source = changed("qwen2", tmp_path, max_position_embeddings=32768)
+    for format in "ours", "transformers":
+        based_jax.save(
+            based_jax.load(source), source := tmp_path / format, tokenizer="dna", format=format
+        )
+    assert json.loads((source / "config.json").read_text())["max_position_embeddings"] == 32768

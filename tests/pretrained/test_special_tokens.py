@@ -46,6 +46,7 @@ def stored_ids(store):
     [
         ({}, (2,)),
         ({"config": {"eos_token_id": 4}}, (4,)),
+        ({"config": {"text_config": {"eos_token_id": 4}}}, (4,)),
         ({"config": {"eos_token_id": [3, 2]}}, (2, 3)),
         ({"config": {"eos_token_id": 2}, "generation_config": {"eos_token_id": [4, 3]}}, (4, 3)),
         ({"special_tokens_map": {"eos_token": {"content": "<|turn|>"}}}, (3,)),

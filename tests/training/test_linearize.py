@@ -146,9 +146,7 @@ def test_the_recipe_for_one_gpu_traces(tmp_path):
         json.dumps(sizes | {"model_type": "llama", "tie_word_embeddings": True})
     )
     recipe = pathlib.Path(__file__).parents[2] / "launch" / "linearize_1b.flags"
-    result = based(
-        "linearize", f"--flagfile={recipe}", "--checkpoint", tmp_path, "--workdir=unused", "--plan"
-    )
+    result = based("linearize", f"--flagfile={recipe}", "--checkpoint", tmp_path, "--plan")
     print(result)
     fit, distill = result["stages"]
     assert fit["tokens"] == distill["tokens"] / 4 > 19e6

@@ -111,11 +111,12 @@ class _TextModel(SettingsTable):
     def read(self, settings: Settings) -> ModelConfig:
         if settings.get("text_config", object, None) is None:
             return super().read(settings)
-        tied = settings.switch("tie_word_embeddings", False)
+        config = super().read(settings.section("text_config"))
+        tied = settings.switch("tie_word_embeddings", config.tied_head)
         settings.refuse_mathematical(
             *self.inert, "vision_config", "language_model_only", "hidden_size"
         )
-        return dataclasses.replace(super().read(settings.section("text_config")), tied_head=tied)
+        return dataclasses.replace(config, tied_head=tied)
 
 
 # Every gain but the delta layer's is stored as its distance from 1.

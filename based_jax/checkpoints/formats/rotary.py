@@ -5,6 +5,7 @@ import math
 from based_jax.checkpoints.formats.settings import Settings
 from based_jax.checkpoints.formats.settings_table import Flat, Row
 from based_jax.nn.rotary import RotaryScaling
+from based_jax.system import terminal
 
 _ORIGINAL, _SHARE = "original_max_position_embeddings", "partial_rotary_factor"
 
@@ -24,6 +25,8 @@ def rotary(base: float = 10_000.0, fraction: float | None = None, longest: int =
             "attention.rotary_fraction": share,
             "attention.rotary_scaling": _scaling(settings, rope, longest),
         }
+        if rope.number("attn_factor", 1) != 1:
+            terminal.warn_once("rope_scaling.attn_factor is ignored, as it is by transformers.")
         rope.refuse_unread("mrope_section", "mrope_interleaved")  # Equal streams, for text.
         return flat
 

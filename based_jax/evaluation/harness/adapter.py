@@ -71,7 +71,7 @@ class HarnessModel(TemplateLM):
         ]
         totals, scores = [0.0] * len(requests), self.text.score([pair for _, pair in windows])
         for (index, _), score in zip(windows, scores, strict=True):
-            totals[index] += score.log_likelihood
+            totals[index] += score[0]
         return totals
 
     def generate_until(self, requests: list, disable_tqdm: bool = False) -> list[str]:
