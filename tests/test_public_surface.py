@@ -113,10 +113,10 @@ def surface():
         "objective's batch": Microbatch,
         "evaluate's options": Request,
         "check's report": Report,
-        "linearize's recipe": Recipe,
-        "linearize's report": ReportConfig,
     }
     lines += [line for item in given.items() for line in members(*item) if ".given(" not in line]
+    recipe = {"linearize's recipe": Recipe, "linearize's report": ReportConfig}
+    lines += [line for item in recipe.items() for line in members(*item) if " field " in line]
     lines += [f"based {command} [--json]" for command in COMMANDS]
     lines += [f"based {c} --{f.name}={f.default!r} ({f.flag_type()})" for c, f in command_flags()]
     return lines + [f"preset {name}" for name in preset_paths()]

@@ -89,7 +89,7 @@ def test_contracts(name):
     skip = [] if name == "conv" else ["gradients"]
     report = check_mixer(config, width=WIDTH, dtype="bfloat16", skip=skip)
     assert report.mixes
-    assert report.state_grows == (name in ("attention", "sparse"))
+    assert report.state_grows == (name in ("attention", "gated_attention", "sparse"))
     # Rounding may rightly turn a close choice among blocks, so sparse is held to its first three.
     assert max(report.bfloat16_errors[: 3 * config.block if name == "sparse" else None]) < 5e-2
 
