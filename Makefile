@@ -56,7 +56,7 @@ test-wheel: $(UV)
 	$(UV) build --quiet --clear --python "$(PYTHON)"
 	$(UV) venv --quiet --clear --python 3.11 .venv-wheel
 	$(UV) pip install --quiet --python .venv-wheel --resolution lowest-direct \
-		-r pyproject.toml dist/*.whl "pytest>=8"
+		-r pyproject.toml dist/*.whl "pytest>=8" "zstandard>=0.23"
 	scripts/check-wheel .venv-wheel
 	.venv-wheel/bin/pytest $(ON_OLDEST_PYTHON)
 	"$(PYTHON)" -m venv --clear .venv-pip
