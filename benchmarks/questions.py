@@ -1,12 +1,14 @@
 """Questions on one long document: through a forked `Context`, and as separate calls.
 
-Each time includes compiling. The separate calls are kept as they end, so a cut run goes on.
+The first times include compiling, and the warm ones do not. The separate calls are kept as they
+end, so a cut run goes on.
 """
 
 import functools
 import hashlib
 import json
 import random
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -52,7 +54,7 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
         (ids,) = based_jax.generate(model, [prompt], max_new_tokens=NEW_TOKENS, **limits)
         return text_after(tokenizer, prompt, ids)
 
-    (answers, seconds), rows = _timed(forked), []
+    (answers, seconds), (_, warm), rows = _timed(forked), _timed(forked), []
     for question, answer in zip(questions, answers, strict=True):
         name = hashlib.sha256((values.checkpoint + document + question).encode()).hexdigest()[:12]
         if not (path := workdir / f"{name}.json").exists():
@@ -61,6 +63,8 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
         rows.append({"answer": answer, "same": answer == want, "separate_s": spent})
     separate = sum(row["separate_s"] for row in rows)
     figures = {"forked_s": seconds, "separate_s": separate, "speedup": separate / seconds}
+    usual = statistics.median(row["separate_s"] for row in rows)
+    figures |= {"warm_forked_s": warm, "warm_speedup": count * usual / warm}
     return figures | {"rows": rows, "ok": all(row["same"] for row in rows)}
 
 

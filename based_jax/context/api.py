@@ -22,6 +22,9 @@ from based_jax.model.language_model import LanguageModel
 from based_jax.system.preemption import interrupt_deferred
 from pallas_kernels.errors import UserError
 
+# Fewer ids than this wait to be read with the next, since any call reads all the weights.
+FEWEST_FED = 32
+
 
 class Context:
     """One sequence. It is fed text or ids in any pieces, and what it writes becomes part of it.
@@ -61,7 +64,7 @@ class Context:
         """Reads more. Pieces of text give the ids of their whole, even when cut in a word."""
         if not isinstance(piece, str):
             ids = [int(i) for i in self._checked(piece)]
-            self._read([*self._held(), *ids], None)
+            self._read([*self._held(), *ids], None, FEWEST_FED)
         elif piece:
             text, opening = self._place.text, []
             if text is None and len(self):
@@ -70,7 +73,7 @@ class Context:
                 text, opening = OpenText(), [*self.tokenizer.special.opening]
             ids, text = text.add(self.tokenizer, piece)
             self._checked([*ids, *text.held])
-            self._read(opening + ids, text)
+            self._read(opening + ids, text, FEWEST_FED)
         return self
 
     def generate(self, **options: Any) -> str:
@@ -157,12 +160,12 @@ class Context:
             self._place = self._place._replace(unread=(token,))
             yield token
 
-    def _read(self, ids: list[int], text: OpenText | None) -> None:
+    def _read(self, ids: list[int], text: OpenText | None, fewest: int = 1) -> None:
         """If it is interrupted, the rest is read by the next call, so that nothing is lost."""
         ids = [*self._place.unread, *ids]
         self._reader.make_room(len(ids) + len(text.held if text else ()))
         self._place = stored.Place(self._place.recent, tuple(ids), text)
-        while piece := self._place.unread[: generation.PREFILL_PIECE]:
+        while len(piece := self._place.unread[: generation.PREFILL_PIECE]) >= fewest:
             with interrupt_deferred():  # A step uses up the old state before it gives the new.
                 self._reader.read(piece)
                 recent, unread, _ = self._place

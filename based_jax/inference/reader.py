@@ -20,6 +20,8 @@ from based_jax.system.memory import check_fits
 from pallas_kernels.errors import UserError
 
 LEAST_ROOM = 256
+# Few, since each is compiled.
+PIECES = (1, 64, 256, generation.PREFILL_PIECE)
 
 
 class Reader:
@@ -53,9 +55,9 @@ class Reader:
     def read(self, piece: Sequence[int]) -> None:
         """At most `PREFILL_PIECE` ids."""
         self.make_room(len(piece))
-        padding = [0] * (0 if len(piece) == 1 else generation.bucket(len(piece)) - len(piece))
+        padding = [0] * (next(size for size in PIECES if size >= len(piece)) - len(piece))
         tokens = np.array([[*padding, *piece]], np.int32)
-        segment_ids = np.array([padding + [1] * len(piece)], np.int32) if padding else None
+        segment_ids = np.array([padding + [1] * len(piece)], np.int32) if piece[1:] else None
         with self.mesh():
             if self._shared:  # A step writes into the state that it is given.
                 self.state, self._shared = _copied(self.state), False
