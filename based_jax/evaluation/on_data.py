@@ -87,7 +87,8 @@ def _perplexity(asked: Request, stored: Stored, model: TextModel, data: Any) -> 
     scores = pooled(tallies)
     if len(tallies) > 1:
         scores["sets"] = [
-            {"data": path} | {key: x for key, x in pooled([part]).items() if key != "by_position"}
+            {"data": path}
+            | {key: x for key, x in pooled([part]).items() if not key.startswith("by_")}
             for path, part in zip(paths, tallies, strict=True)
         ]
     return scores | ({"training_length": stored.data.length} if stored.run else {})
