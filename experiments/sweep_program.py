@@ -14,7 +14,7 @@ from based_jax.sweeps import rows as sweep_rows
 from based_jax.sweeps.plots import SWEEP_PLOT, draw_sweep
 from based_jax.sweeps.rows import Row
 from based_jax.sweeps.runner import Point, Sweep
-from based_jax.system import storage
+from based_jax.system import hosts, storage
 from based_jax.system.mesh import make_mesh
 from based_jax.training.metrics import Work
 from based_jax.training.step import Trainer
@@ -36,6 +36,7 @@ def main(
 
     def define(values: flags.FlagValues) -> None:
         flags.DEFINE_string("rows", None, "Trains nothing, and redraws from this file.", values)
+        flags.DEFINE_string("resume_from", None, "Trains only what these rows lack.", values)
         flags.DEFINE_bool("cost", False, "Trains nothing; traces, and counts FLOPs.", values)
         options.define_shares(values)
         define_flags(values)
@@ -49,6 +50,9 @@ def main(
             rows, finished = sweep_rows.read_rows(storage.resolve(values.rows)), True
         else:
             options.connect_hosts(values)
+            if values.resume_from:
+                earlier = sweep_rows.read_rows(storage.resolve(values.resume_from))
+                hosts.on_first(lambda: sweep_rows.RowFolder(workdir / "rows").adopt(earlier))
             rows, finished = plan(values).run(workdir, values.index, values.count, values.together)
         sweep_rows.publish(rows, workdir, draw)
         # Two points may share a run.

@@ -17,6 +17,8 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("vary", [], text, values)
     flags.DEFINE_list("rates", [], "Learning rates to choose among, on validation data.", values)
     flags.DEFINE_list("seeds", ["0"], "The first tries every rate; the rest the best.", values)
+    text = "Widens the rates, stops poor ones, and trains until level; train.steps is the cap."
+    flags.DEFINE_bool("fair", False, text, values)
     text = "Sizes each model to each of these budgets of {}; `first` is the first model's own."
     flags.DEFINE_list("state_bytes", [], text.format("state"), values)
     flags.DEFINE_list("parameters", [], text.format("parameters"), values)
@@ -32,7 +34,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> dict[str, Any]:
     from based_jax.sweeps.api import sweep
 
-    passed = "state_key parameters_key data eval_data test_data format index count together"
+    passed = "state_key parameters_key data eval_data test_data format index count together fair"
     given: Any = {name: getattr(values, name) for name in passed.split()} | {
         "vary": _axes(values.vary),
         "overrides": values.set,

@@ -167,6 +167,10 @@ class TrainConfig:
         branch_optimizer: takes over that run's optimiser state too.
         require_causal: refuses a mixer of yours that sees later tokens, in place of a warning.
         wandb_project: also logs the metrics to this project of Weights & Biases.
+        stop_gain: a run has levelled off once the second half of its steps gained less than this,
+            in validation accuracy, or else in nats of loss. Its rate then falls over a quarter as
+            many steps again, and it ends. `steps` is the cap.
+        min_steps: no run is taken to have levelled off before this step.
     """
 
     steps: int = 20_000
@@ -190,10 +194,13 @@ class TrainConfig:
     branch_optimizer: bool = True
     require_causal: bool = False
     wandb_project: str | None = None
+    stop_gain: float | None = None
+    min_steps: int = 0
 
     def __post_init__(self) -> None:
         checks.at_least(1, self, "steps", "batch_size", "microbatches", "max_failures")
-        checks.at_least(0, self, "stop_accuracy")
+        checks.at_least(0, self, "stop_accuracy", "min_steps")
+        checks.at_least(1e-30, self, "stop_gain")
         checks.at_least(1, self, "log_every", "eval_every", "eval_tokens")
         checks.at_least(1, self, "checkpoint_every", "keep_checkpoints", "branch_step")
         if self.branch_from is None and (self.branch_step or not self.branch_optimizer):

@@ -44,6 +44,7 @@ def sweep(
     index: int = 0,
     count: int = 1,
     together: Together = "auto",
+    fair: bool = False,
 ) -> dict[str, Any]:
     """Runs or resumes a sweep, and returns what `based sweep` prints.
 
@@ -65,6 +66,8 @@ def sweep(
         index: which of `count` machines this is.
         count: how many machines share the sweep.
         together: `yes` trains a task's rates and seeds as one `vmap`; `no`, one by one.
+        fair: widens `rates` until each model's best is not at their edge, stops poor ones early,
+            and trains the rest until they level off or reach `train.steps`.
     """
     if together not in ("auto", "yes", "no"):
         raise UserError(f"together must be 'auto', 'yes' or 'no', not {together!r}")
@@ -80,7 +83,7 @@ def sweep(
         config = with_paths(config, format, train=data, eval=eval_data, test=test_data)
         labels = {"config": name} if len(named) > 1 or not changes else {}
         points.append(Point(labels | changes, config))
-    plan = Sweep(points, _listed(rates), _listed(seeds))
+    plan = Sweep(points, _listed(rates), _listed(seeds), fair=fair)
     with jax.set_mesh(None), jax.enable_x64(False):
         for what, (sizes, keys) in limits.items():
             points = budgets.sized(points, what, sizes, keys)

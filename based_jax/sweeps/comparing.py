@@ -9,13 +9,14 @@ from etils import epath
 from matplotlib import ticker
 
 from based_jax.data import own_files
-from based_jax.sweeps import lines, rows
-from based_jax.sweeps.plots import MARKERS, SWEEP_PLOT
+from based_jax.sweeps import fairness, lines, rows
+from based_jax.sweeps.plots import MARKERS, SWEEP_PLOT, draw_doubts
 from based_jax.system import plotting, storage, terminal
 from based_jax.training import metrics
+from based_jax.training.metrics import METRICS
 from pallas_kernels.errors import UserError
 
-METRICS, ROWS = "metrics.jsonl", "rows.jsonl"
+ROWS = "rows.jsonl"
 DASHES, MOST_MARKED, MOST_TICKS = ("-", "--", ":", "-."), 30, 8
 _SPREAD_WIDELY = ("state_bytes", "parameters", "flops", "learning_rate")
 
@@ -47,13 +48,14 @@ def plot(
 
     figure, grid = plotting.new_figure(len(panels), columns=2)
     names = list(dict.fromkeys(n for p in panels for n, points in p.lines.items() if points))
-    handles = {}
+    handles, doubts = {}, dict[str, Any]()
     for axes, panel in zip(grid, panels, strict=True):
         for name, points in panel.lines.items():
             if points:
                 handles[name] = _draw(axes, points, names.index(name), are_sweeps)
+        doubts |= draw_doubts(axes, panel.rows)
         _scale(axes, panel, log, are_sweeps)
-    plotting.legend_beside(figure, {name: handles[name] for name in names})
+    plotting.legend_beside(figure, {name: handles[name] for name in names} | doubts)
     if title:
         figure.suptitle(terminal.printable(title))
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -91,7 +93,7 @@ def _read(path: epath.Path) -> tuple[str, list[rows.Row]]:
     elif (path / ROWS).exists():
         found = "sweeps", rows.read_rows(path / ROWS)
     elif (path / "rows").is_dir():  # A sweep that has not yet ended.
-        found = "sweeps", rows.RowFolder(path / "rows").rows()
+        found = "sweeps", fairness.marked(rows.RowFolder(path / "rows").rows())
     elif (path / METRICS).exists():
         found = "runs", metrics.read_rows(path / METRICS)
     else:

@@ -160,7 +160,7 @@ class Ledger:
 
     def _kind(self, config: Config) -> str:
         """Equal for configs that differ only in their paths and in keys that change no result."""
-        stops_early = config.train.stop_accuracy is not None
+        stops_early = (config.train.stop_accuracy, config.train.stop_gain) != (None, None)
         idle = [key for key in self._idle if not (key == "eval_every" and stops_early)]
         defaults = {key: getattr(TrainConfig(), key) for key in (*idle, "init_from")}
         defaults["branch_from"] = config.train.branch_from and "a run"

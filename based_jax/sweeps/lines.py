@@ -18,11 +18,12 @@ MOST_LISTED = 24
 
 
 class Panel(NamedTuple):
-    """Each line's points are (x, mean, least, greatest)."""
+    """Each line's points are (x, mean, least, greatest). A sweep's `rows` are (x, mean, row)."""
 
     x: str
     y: str
     lines: dict[str, list[tuple[Any, float, float, float]]]
+    rows: Sequence[tuple[Any, float, Row]] = ()
 
 
 def of_runs(runs: Mapping[str, list[Row]], x: str | None, ys: Sequence[str]) -> Iterator[Panel]:
@@ -58,9 +59,10 @@ def of_sweeps(
     for y in ys or [headline(finished[0])[0]]:
         y = _choice(ALIASES.get(y, y).replace(".", "_", y not in scores), scores, "--y")
         lines: dict[str, list] = collections.defaultdict(list)
+        placed, every_rate = [], "learning_rate" in (x, *by)
         for source, sweep in sweeps.items():
             names = by or _line_keys(sweep, x)
-            for seeds in _points(sweep, "learning_rate" in (x, *by)):
+            for seeds in _points(sweep, every_rate):
                 settings = _settings(seeds[0])
                 parts = [_part(key, settings[key]) for key in names if key in settings]
                 line = lines[", ".join([source] * (len(sweeps) > 1 or not parts) + parts)]
@@ -70,7 +72,13 @@ def of_sweeps(
                     if x in ("flops", "steps", "seconds"):  # These differ between seeds.
                         place = statistics.fmean(row[x] for row in seeds)
                     line.append((place, statistics.fmean(found), min(found), max(found)))
-        yield _panel(x, y, _ordered(lines))
+                    # Where each rate is drawn, the grid shows, and each has its own ending.
+                    own = {"capped": any(row.get("ended") == "cap" for row in seeds)}
+                    marks = seeds[0] | (own | {"at_edge": False} if every_rate else {})
+                    placed.append((place, statistics.fmean(found), marks))
+        if not all(is_number(place) for place, *_ in placed):
+            placed = [(terminal.printable(_text(place)), mean, row) for place, mean, row in placed]
+        yield _panel(x, y, _ordered(lines))._replace(rows=placed)
 
 
 def is_number(*values: Any) -> bool:

@@ -40,6 +40,13 @@ class RowFolder:
         paths = [path for path in paths if not path.name.startswith(".")]
         return [_checked(storage.read_json(path), path) for path in paths]
 
+    def adopt(self, rows: Iterable[Row]) -> None:
+        """Takes in published rows, and replaces none of its own."""
+        own = self.read()
+        for row in rows:
+            if (name := run_id(from_fields(Config, row["config"]))) not in own:
+                self.write(name, row)
+
     def write(self, name: str, row: Row) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         storage.write_atomically(self.path / f"{name}.json", _line(row))
@@ -76,18 +83,23 @@ def best_rate(rows: list[Row]) -> float:
     def merit(rate: float) -> tuple[float, ...]:
         scores = [by_rate[rate][seed]["validation"] or {} for seed in seeds]
         losses = [math.inf if s.get("loss") is None else s["loss"] for s in scores]
-        return sum(s.get("accuracy", 0) for s in scores), -sum(losses), -rate
+        whole = all("behind" not in by_rate[rate][seed] for seed in seeds)
+        return whole, sum(s.get("accuracy", 0) for s in scores), -sum(losses), -rate
 
     return max(by_rate, key=merit)
 
 
-def chosen(rows: Iterable[Row]) -> list[list[Row]]:
-    """For each point, its rows at its best rate: one for each seed."""
+def by_point(rows: Iterable[Row]) -> list[list[Row]]:
     points = collections.defaultdict(list)
     for row in rows:
         points[json.dumps(row["point"], sort_keys=True)].append(row)
-    rates = {point: best_rate(group) for point, group in points.items()}
-    return [[r for r in group if r["learning_rate"] == rates[p]] for p, group in points.items()]
+    return list(points.values())
+
+
+def chosen(rows: Iterable[Row]) -> list[list[Row]]:
+    """For each point, its rows at its best rate: one for each seed."""
+    points = [(group, best_rate(group)) for group in by_point(rows)]
+    return [[row for row in group if row["learning_rate"] == rate] for group, rate in points]
 
 
 def spread(seeds: list[Row], measure: Callable[[Row], float]) -> tuple[float, float, float]:
@@ -118,7 +130,7 @@ def summary(rows: Iterable[Row]) -> list[Row]:
         if finished:
             mean, least, most = spread(seeds, lambda row: headline(row)[1])
             line |= {headline(finished[0])[0]: mean, "least": least, "most": most}
-        lines.append(line | ({"warning": first["warning"]} if "warning" in first else {}))
+        lines.append(line | {k: first[k] for k in ("capped", "at_edge", "warning") if k in first})
     return lines
 
 

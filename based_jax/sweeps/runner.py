@@ -17,21 +17,23 @@ from based_jax.config.loading import to_fields
 from based_jax.config.schema import Config
 from based_jax.data.protocol import TrainingData
 from based_jax.evaluation.held_out import held_out_scores
-from based_jax.model.language_model import LanguageModel
+from based_jax.sweeps import fairness
 from based_jax.sweeps.ledger import Ledger
 from based_jax.sweeps.rows import Row, best_rate, check_own_rows
-from based_jax.sweeps.together import train_together
+from based_jax.sweeps.together import End, train_together
 from based_jax.system import hosts, preemption, terminal
 from based_jax.system.mesh import make_mesh
 from based_jax.system.preemption import Preempted
+from based_jax.training import stopping
 from based_jax.training.loop import sitting
-from based_jax.training.metrics import Work
+from based_jax.training.metrics import METRICS, Work, read_rows
 from based_jax.training.step import Trainer, with_trial
 from pallas_kernels.errors import UserError
 
 Together = Literal["auto", "yes", "no"]
 Scorer = Callable[..., dict[str, Any]]
 """Called as `held_out_scores` is."""
+_ENDED = {"cap": "capped", "levelled": "levelled off", "behind": "stopped", "solved": "solved"}
 
 
 class Point(NamedTuple):
@@ -59,12 +61,15 @@ class Sweep:
         rates: the learning rates to choose among; each point's own if empty.
         seeds: each sets both `train.seed` and `data.seed`.
         score: measures a finished model.
+        fair: widens the rates until the best is not at their edge, stops those that fall behind,
+            and trains the rest until they level off.
     """
 
     points: Sequence[Point]
     rates: Sequence[float] = ()
     seeds: Sequence[int] = (0,)
     score: Scorer = held_out_scores
+    fair: bool = False
 
     def __post_init__(self) -> None:
         names = [repr(point.labels) for point in self.points]
@@ -73,6 +78,8 @@ class Sweep:
                 raise UserError(f"two of the sweep's {name} are the same; drop one")
         if not self.seeds or not self.points:
             raise UserError("a sweep needs at least one config and one seed")
+        if self.fair and not all(rate > 0 for point in self.points for rate in self._rates(point)):
+            raise UserError("a fair sweep widens its rates by their ratios; give positive ones")
 
     def run(
         self, workdir: epath.Path, index: int = 0, count: int = 1, together: Together = "auto"
@@ -86,6 +93,8 @@ class Sweep:
             raise UserError(f"the index must be below the count ({count}), not {index}")
         hosts.on_first(lambda: check_own_rows(workdir))
         points = self.points
+        if self.fair:
+            points = [p._replace(config=fairness.with_stopping(p.config)) for p in points]
         ledger = Ledger(workdir, [point.config for point in points])
         # Other machines' points too, since their rows will be compared with ours.
         missing = [self._missing(point, ledger) for point in points]
@@ -96,30 +105,39 @@ class Sweep:
             for point in mine:
                 trainer = trainers.pop(0)
                 while configs := self._missing(point, ledger):
-                    for config, row in self._train(trainer, configs, ledger, together):
+                    for config, row in self._train(trainer, point, configs, ledger, together):
                         ledger.add(config, row := point.stamped(row))
                         _announce(row)
                 jax.clear_caches()  # A long sweep would otherwise keep every executable.
         ledger.read()
-        rows = [
-            point.stamped(found)
-            for point in points
-            for config in self._plan(point, ledger)
-            if (found := ledger.row(config))
-        ]
-        return rows, not any(self._missing(point, ledger) for point in points)
+        rows = [point.stamped(r) for point in points for _, r in self._plan(point, ledger) if r]
+        return fairness.marked(rows), not any(self._missing(point, ledger) for point in points)
 
-    def _plan(self, point: Point, ledger: Ledger) -> list[Config]:
-        """The point's runs, as far as the finished ones determine them."""
-        rates = self.rates or [point.config.optimizer.learning_rate]
-        search = [with_trial(point.config, rate, self.seeds[0]) for rate in rates]
-        rows = list(filter(None, map(ledger.row, search)))
-        if point.once or len(rows) < len(search):
-            return search
-        return search + [with_trial(point.config, best_rate(rows), seed) for seed in self.seeds[1:]]
+    def _rates(self, point: Point) -> Sequence[float]:
+        return self.rates or [point.config.optimizer.learning_rate]
+
+    def _search(self, point: Point, ledger: Ledger) -> dict[float, Row | None]:
+        """The first seed's rates, each with its row if it has one."""
+
+        def stored(rate: float) -> Row | None:
+            return ledger.row(with_trial(point.config, rate, self.seeds[0]))
+
+        if self.fair:
+            return fairness.search(self._rates(point), stored)
+        return {rate: _whole(stored(rate)) for rate in self._rates(point)}
+
+    def _plan(self, point: Point, ledger: Ledger) -> list[tuple[Config, Row | None]]:
+        """The point's runs, as far as the finished ones determine them, and their rows."""
+        search = self._search(point, ledger)
+        runs = [(with_trial(point.config, r, self.seeds[0]), row) for r, row in search.items()]
+        if point.once or not all(search.values()):
+            return runs
+        rate = best_rate(list(filter(None, search.values())))
+        repeats = [with_trial(point.config, rate, seed) for seed in self.seeds[1:]]
+        return runs + [(config, _whole(ledger.row(config))) for config in repeats]
 
     def _missing(self, point: Point, ledger: Ledger) -> list[Config]:
-        return [config for config in self._plan(point, ledger) if ledger.row(config) is None]
+        return [config for config, row in self._plan(point, ledger) if row is None]
 
     def _checked(self, point: Point, ledger: Ledger, together: Together) -> Trainer:
         config, mesh = point.config, make_mesh(point.config.mesh)
@@ -131,6 +149,7 @@ class Sweep:
                 "only new models on a task and one device train together, with no teacher or "
                 "wandb_project; set it to no"
             )
+        stopping.check(config, data)
         ledger.contents(config, data)
         trainer = Trainer(config, mesh)
         if (warning := trainer.warning(data)) and hosts.is_first():
@@ -138,7 +157,12 @@ class Sweep:
         return trainer
 
     def _train(
-        self, trainer: Trainer, configs: list[Config], ledger: Ledger, wanted: Together
+        self,
+        trainer: Trainer,
+        point: Point,
+        configs: list[Config],
+        ledger: Ledger,
+        wanted: Together,
     ) -> Iterator[tuple[Config, Row]]:
         # One run keeps a CPU busy, so there it gains too little to give up the checkpoints.
         wins = jax.default_backend() != "cpu" and _can_batch(configs[0], trainer.mesh.size)
@@ -148,19 +172,21 @@ class Sweep:
             start = time.perf_counter()
             runs = [(trainer.serving(config), ledger.open_data(config)) for config in group]
             notes: Row = {"contents": ledger.contents(group[0], runs[0][1])}
+            racing = self.fair and group[0].train.seed == self.seeds[0]
+            leader = (racing and fairness.leader(self._search(point, ledger).values())) or {}
             if together:
-                ends = train_together(runs)
+                ends = train_together(runs, leader.get("curve", ()))
             else:
                 folder = ledger.run_folder(group[0])
-                ends, notes = [_alone(*runs[0], folder)], notes | {"run": folder.path.name}
+                ends = [_alone(*runs[0], folder, leader.get("curve", ()))]
+                notes["run"] = folder.path.name
             seconds = (time.perf_counter() - start) / len(group)
-            for (member, data), (model, steps) in zip(runs, ends, strict=True):
-                row = self._row(member, data, model, steps)
+            for (member, data), end in zip(runs, ends, strict=True):
+                row = self._row(member, data, end) | _how_it_ended(member.config, end, leader)
                 yield member.config, row | notes | {"seconds": seconds}
 
-    def _row(
-        self, trainer: Trainer, data: TrainingData, model: LanguageModel | None, steps: int
-    ) -> Row:
+    def _row(self, trainer: Trainer, data: TrainingData, end: End) -> Row:
+        model, steps, _ = end
         config, blueprint = trainer.config, trainer.blueprint
         scores = {
             split: model and self.score(model, data, split, trainer.mesh, config.train)
@@ -189,22 +215,35 @@ def _can_batch(config: Config, devices: int) -> bool:
     return config.task is not None and devices == 1 and not any(needs_a_folder)
 
 
-def _alone(
-    trainer: Trainer, data: TrainingData, folder: RunFolder
-) -> tuple[LanguageModel | None, int]:
+def _alone(trainer: Trainer, data: TrainingData, folder: RunFolder, leader: stopping.Curve) -> End:
     """An ordinary run in a folder of its own, so it resumes from its checkpoints too."""
     try:
-        model, report = sitting(trainer, data, folder)
+        model, report = sitting(trainer, data, folder, leader=leader)
     except Diverged as error:
-        return None, error.step
+        return End(None, error.step)
     if not report["finished"]:
         raise Preempted
-    return model, report["step"]
+    curve = hosts.from_first(lambda: stopping.curve_of(read_rows(folder.path / METRICS)))
+    return End(model, report["step"], curve)
+
+
+def _how_it_ended(config: Config, end: End, leader: Row) -> Row:
+    if end.model is None or config.train.stop_gain is None:
+        return {}
+    why = stopping.ending(end.curve, config, leader.get("curve", ())).why
+    lost = {"behind": leader["learning_rate"]} if why == "behind" else {}
+    return {"ended": why, **lost, "curve": end.curve}
+
+
+def _whole(row: Row | None) -> Row | None:
+    """A run that a search cut short is no result outside it."""
+    return None if row and "behind" in row else row
 
 
 def _announce(row: Row) -> None:
     scores = row["validation"] or {}
     told = [f"{key} {scores[key]:.3f}" for key in ("accuracy", "loss") if key in scores]
+    told += [f"{_ENDED[row['ended']]} at step {row['steps']}"] if "ended" in row else []
     trial = f"rate {row['learning_rate']:g}, seed {row['seed']}"
     if hosts.is_first():
         print(*row["point"].values(), f"{trial}: {', '.join(told) or 'diverged'}", file=sys.stderr)

@@ -22,7 +22,7 @@ from based_jax.model.weights import Blueprint
 from based_jax.system import hosts, hub, preemption, storage, terminal
 from based_jax.system.locking import sole_writer
 from based_jax.system.mesh import make_mesh
-from based_jax.training import own_code, resume, run_tokenizer
+from based_jax.training import own_code, resume, run_tokenizer, stopping
 from based_jax.training.metrics import MetricsLog, Profile
 from based_jax.training.objectives import Objective
 from based_jax.training.progress import Callback, Progress
@@ -81,9 +81,11 @@ def sitting(
     profile_step: int | None = None,
     model: LanguageModel | None = None,
     callbacks: Sequence[Callback] = (),
+    leader: stopping.Curve = (),
 ) -> Outcome:
     """One stretch of a run, which ends when the run does or at a preemption."""
     config, settings = trainer.config, trainer.config.train
+    stopping.check(config, data)
     if settings.wandb_project is not None:
         hosts.on_first(require_wandb)
     if (warning := trainer.warning(data)) and hosts.is_first():
@@ -116,7 +118,7 @@ def sitting(
             return loading.remembered(stored).model
 
         calls = [functools.partial(_call, callback, ours) for callback in callbacks]
-        progress = Progress(trainer, data, start, log, saver, calls)
+        progress = Progress(trainer, data, start, log, saver, calls, leader)
         with contextlib.closing(Profile(run.path, profile_step)) as profile:
             progress.advance(profile)
     report = log.last
@@ -125,6 +127,8 @@ def sitting(
     report = report | {"step": progress.step, "finished": progress.finished()}
     if not report["finished"]:
         preemption.note_stop()
+    elif settings.stop_gain:
+        report["ended"] = progress.ending.why
     report |= {"workdir": str(run.path), "plot": str(log.plot_path)}
     if warning and hosts.is_first():
         terminal.warn(warning)

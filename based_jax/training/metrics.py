@@ -25,7 +25,7 @@ from based_jax.training.wandb_log import WandbLog
 from pallas_kernels.errors import UserError
 
 Row = dict[str, Any]
-PROFILED_STEPS = 3
+METRICS, PROFILED_STEPS = "metrics.jsonl", 3
 
 
 class MetricsLog:
@@ -35,7 +35,7 @@ class MetricsLog:
     """
 
     def __init__(self, folder: epath.Path, step: int, config: Config) -> None:
-        self.path, self.plot_path = folder / "metrics.jsonl", folder / "loss.png"
+        self.path, self.plot_path = folder / METRICS, folder / "loss.png"
         self._remote, self._board = storage.is_remote(folder), folder / "tensorboard"
         self.rows: list[Row] = []
         self._events: EventsWriter | None = None

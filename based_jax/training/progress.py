@@ -9,29 +9,19 @@ from tqdm import tqdm
 
 from based_jax.checkpoints.restoring import Diverged
 from based_jax.checkpoints.saver import Saver
-from based_jax.config.schema import TrainConfig
 from based_jax.data.batches import Batch, read_ahead
 from based_jax.data.protocol import TrainingData
 from based_jax.evaluation.held_out import held_out_scores
 from based_jax.model.language_model import LanguageModel
 from based_jax.system import hosts, preemption, storage, terminal
 from based_jax.system.mesh import BatchLayout
-from based_jax.training import resume, stored_state
+from based_jax.training import resume, stopping, stored_state
 from based_jax.training.metrics import MetricsLog, Profile, Row, Speedometer
 from based_jax.training.objectives import check_figures
 from based_jax.training.step import Trainer
 from pallas_kernels.errors import UserError
 
 Callback = Callable[[int, LanguageModel, Row], Any]
-
-
-def evaluation_due(step: int, settings: TrainConfig) -> bool:
-    return step == settings.steps or step % (settings.eval_every or settings.steps) == 0
-
-
-def good_enough(row: Row, settings: TrainConfig) -> bool:
-    target = settings.stop_accuracy
-    return target is not None and row.get("eval_accuracy", 0) > target
 
 
 class Progress:
@@ -41,6 +31,7 @@ class Progress:
         step, state: where it is.
         scores: the held-out scores at this step, once this sitting has measured them.
         interrupted: whether a SIGTERM or a failure has stopped it.
+        ending: the end that its validation scores call for so far.
     """
 
     def __init__(
@@ -51,6 +42,7 @@ class Progress:
         log: MetricsLog,
         saver: Saver,
         callbacks: Sequence[Callback] = (),
+        leader: stopping.Curve = (),
     ) -> None:
         self._trainer, self._data, self._log, self._saver = trainer, data, log, saver
         self._settings = trainer.config.train
@@ -60,6 +52,8 @@ class Progress:
         self.interrupted = False
         self._saved_step = 0 if self._is_branch else self.step
         self._trouble: Exception | None = None
+        self._leader = leader
+        self._judge()
 
     def advance(self, profile: Profile) -> None:
         """Goes on to the end or an interruption. A failure is raised once the step is saved."""
@@ -82,9 +76,8 @@ class Progress:
         hosts.raise_on_all(self._explained(self._trouble))
 
     def finished(self) -> bool:
-        settings = self._settings
-        done = self.step == settings.steps and not self.interrupted
-        return hosts.on_any(done or good_enough(self._log.last, settings))
+        done = self.step >= self.ending.step and not self.interrupted
+        return hosts.on_any(done or stopping.good_enough(self._log.last, self._settings))
 
     def _catch_up(self) -> None:
         """Does what may have been left between the last sitting's save and its end."""
@@ -92,7 +85,7 @@ class Progress:
             if self._row and self._log.last.get("step") != self.step:
                 self._log.write(self._row)
         self.interrupted = hosts.on_any(self._must_stop())
-        due = self.step > 0 and not self._is_branch and evaluation_due(self.step, self._settings)
+        due = self.step > 0 and not self._is_branch and self._evaluation_due()
         scored = hosts.on_any(any(key.startswith("eval_") for key in self._log.last))
         # A finished run is scored again for its report, since the held-out data may have changed.
         if not self.interrupted and ((due and not scored) or (self.step and self.finished())):
@@ -107,7 +100,7 @@ class Progress:
                 self.step, self.scores = self.step + 1, None
                 with self._deferring_failure():
                     profile.before(self.step, self.state)
-                rate = self._schedule.rate(self.step - 1)
+                rate = self.ending.cooled(self._schedule).rate(self.step - 1)
                 # Both are read a step behind, so that the devices always have the next one queued.
                 ballot = hosts.vote(self._must_stop())
                 with jax.set_mesh(self._trainer.mesh):
@@ -116,7 +109,7 @@ class Progress:
                     _check_failures(*unread, settings.max_failures)
                 unread, self.interrupted = (self.step, results), bool(ballot)
 
-                evaluate = evaluation_due(self.step, settings)
+                evaluate = self._evaluation_due()
                 logged, self._row = evaluate or self.step % settings.log_every == 0, {}
                 if logged or self.step == 1:
                     self._row = {"step": self.step, **{k: x.item() for k, x in results.items()}}
@@ -137,7 +130,7 @@ class Progress:
     def _record(self, results: dict[str, jax.Array], evaluate: bool) -> bool:
         """Saves, logs and evaluates as is due, in that order. Returns whether to stop."""
         settings = self._settings
-        last = self.step == settings.steps
+        last = self.step == self.ending.step
         if last or self.interrupted or self.step % settings.checkpoint_every == 0:
             self._save(results, last)
         with self._deferring_failure():
@@ -147,7 +140,8 @@ class Progress:
                 self._log.publish()
         if evaluate and not self.interrupted:
             self._evaluate()
-            last |= good_enough(self.scores or {}, settings)
+            last |= self.step == self.ending.step
+            last |= stopping.good_enough(self.scores or {}, settings)
         if self._callbacks and self._row and not self.interrupted:
             self._call_back()
             self.interrupted = hosts.on_any(self._must_stop()) and not last
@@ -190,6 +184,15 @@ class Progress:
             if logged and self.scores:
                 self._log.write({"step": self.step} | self.scores)
         self.interrupted = self.scores is None
+        self._judge()
+
+    def _evaluation_due(self) -> bool:
+        return stopping.evaluation_due(self.step, self._settings, self.ending)
+
+    def _judge(self) -> None:
+        levels = self._settings.stop_gain is not None
+        curve = hosts.from_first(lambda: stopping.curve_of(self._log.rows)) if levels else ()
+        self.ending = stopping.ending(curve, self._trainer.config, self._leader)
 
     def _batches(self) -> Iterator[Batch]:
         """Each is read a step early, so that the hosts hear of a failure before they need it."""

@@ -116,6 +116,14 @@ def test_a_sweep_runs_and_is_redrawn_from_its_rows_alone(name, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_cut_sweep_resumes_from_its_published_rows(tmp_path):
+    smoke("feature_maps", tmp_path / "cut", "--count=2")
+    whole = smoke("feature_maps", tmp_path / "new", f"--resume_from={tmp_path}/cut/rows.jsonl")
+    assert whole["finished"] and len(whole["rows"]) == 2
+    assert len(list(tmp_path.glob("new/runs/*"))) == 1
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SWEEPS)
 def test_every_paper_config_traces(name, tmp_path):
     result = smoke(name, tmp_path, "--scale=paper", "--cost")

@@ -1,0 +1,151 @@
+import json
+import math
+import random
+import shutil
+
+import pytest
+from etils import epath
+
+import based_jax
+from based_jax.sweeps import comparing, fairness, lines, plots
+from based_jax.sweeps import rows as sweep_rows
+from based_jax.system import plotting
+from based_jax.training import stopping
+from based_jax.training.metrics import read_rows
+from based_jax.training.step import Trainer
+from tests.cli.commands import based, mistake
+from tests.training.small_runs import assert_same_bits, stop_at
+
+STEPS = range(100, 1001, 100)
+
+
+def limited(*changes):
+    keys = ["train.steps=1000", "train.stop_gain=0.01", "train.stop_accuracy=null"]
+    return based_jax.load_config("mqar", [*keys, *changes])
+
+
+@pytest.mark.parametrize(
+    "score, leader, changes, expected",
+    [
+        (lambda s: s / 1000, None, [], ("cap", 1000, 1000)),
+        (lambda s: min(s, 200) / 1000, None, [], ("levelled", 400, 500)),
+        (lambda s: min(s, 400) / 1000, None, [], ("levelled", 800, 1000)),
+        (lambda s: min(s, 500) / 1000, None, [], ("cap", 1000, 1000)),  # No room for the fall.
+        (lambda s: 0.3 * (s > 200) + s / 1e4, None, ["train.min_steps=300"], ("cap", 1000, 1000)),
+        (lambda s: 0.0, None, ["optimizer.warmup_steps=300"], ("levelled", 400, 500)),
+        (lambda s: s / 1000 * (s != 400), None, [], ("cap", 1000, 1000)),  # One bad score.
+        (lambda s: s / 1000, None, ["train.stop_accuracy=0.55"], ("solved", 600, 600)),
+        (lambda s: s / 2000, lambda s: s / 1000, [], ("cap", 1000, 1000)),  # Half as fast.
+        (lambda s: s / 3000, lambda s: s / 1000, [], ("behind", 200, 200)),
+        (lambda s: s / 3000, lambda s: s / 1000, ["train.min_steps=600"], ("behind", 600, 600)),
+    ],
+)
+def test_how_a_run_ends(score, leader, changes, expected):
+    curve, ahead = ([(s, f(s)) for s in STEPS] if f else () for f in (score, leader))
+    assert stopping.ending(curve, limited(*changes), ahead) == expected
+
+
+def searched(given, score, ended="levelled"):
+    """The rates that a search tries if `score(rate)` is their accuracy, and its marked rows."""
+    rows = {}
+    while due := [r for r, row in fairness.search(given, rows.get).items() if row is None]:
+        rows[due[0]] = {"point": {}, "learning_rate": due[0], "seed": 0, "ended": ended} | {
+            "validation": {"accuracy": score(due[0]), "loss": 1},
+            "config": {"train": {"stop_gain": 0.01}},
+        }
+    return list(rows), fairness.marked(list(rows.values()))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_search_brackets_a_peak_within_its_reach(seed):
+    rng = random.Random(seed)
+    peak, given = 0.01 * 2 ** rng.uniform(-4, 4), [0.01, 0.02, 0.005][: rng.randint(1, 3)]
+    tried, rows = searched(given, lambda rate: -abs(math.log(rate / peak)))
+    best = sweep_rows.best_rate(rows)
+    assert min(tried) < best < max(tried) and abs(math.log2(best / peak)) < 0.51
+    assert not rows[0]["at_edge"] and not rows[0]["capped"]
+    assert sum(rate not in given for rate in tried if rate > 2.01 * max(best, *given)) == 0
+
+
+def test_a_search_that_runs_out_is_marked_and_one_that_solves_the_task_is_not():
+    tried, rows = searched([1, 3], lambda rate: rate, ended="cap")
+    assert tried == [3, 1, 9, 27, 81, 243, 729, 2190]
+    assert all(row["at_edge"] and row["capped"] for row in rows)
+    tried, rows = searched([1, 3], lambda rate: rate, ended="solved")
+    assert tried == [3, 1] and not rows[0]["at_edge"]
+
+
+SMALL = ["model.layers=small_conv,attention", "task.pairs=1", "task.length=4", "model.width=16"]
+SMALL += ["train.steps=80", "examples.test_count=64", "train.stop_accuracy=null"]
+SMALL += ["train.eval_every=8", "train.log_every=1", "train.stop_gain=0.05", "train.min_steps=32"]
+SMALL += ["optimizer.schedule=wsd", "optimizer.final_fraction=0"]
+FAIR = ["sweep", "--config=mqar", "--set", *SMALL, "--fair"]
+
+
+def stored(workdir):
+    return sweep_rows.read_rows(epath.Path(workdir, "rows.jsonl"))
+
+
+@pytest.fixture(scope="module")
+def swept(tmp_path_factory):
+    workdir, traces, update = tmp_path_factory.mktemp("fair"), [], Trainer.update
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "update", lambda *args: traces.append(1) or update(*args))
+        result = based(*FAIR, "--rates=0.002,0.02", "--seeds=0,1", f"--workdir={workdir}")
+    assert len(traces) == 1
+    return workdir, result
+
+
+def test_a_fair_sweep_widens_stops_and_levels_off(swept):
+    (point,), rows = swept[1]["points"], stored(swept[0])
+    assert [row["learning_rate"] for row in rows[:3]] == [0.02, 0.002, 0.2]
+    assert [rows[1][key] for key in ("ended", "behind", "steps")] == ["behind", 0.02, 32]
+    (seeds,) = sweep_rows.chosen(rows)
+    assert [(row["seed"], row["ended"]) for row in seeds] == [(0, "levelled"), (1, "levelled")]
+    assert point["test_accuracy"] > 0.95 and not point["capped"] and not point["at_edge"]
+
+
+def test_a_stopped_rate_goes_on_when_its_rival_is_gone(swept, tmp_path):
+    shutil.copytree(swept[0], tmp_path, dirs_exist_ok=True)
+    (cut,) = (row for row in stored(tmp_path) if row["learning_rate"] == 0.002)
+    based(*FAIR[:-1], "--rates=0.002", f"--workdir={tmp_path}")
+    (row,) = stored(tmp_path)
+    assert row["run"] == cut["run"] and row["steps"] > cut["steps"] and "behind" not in row
+    assert row["at_edge"] and row["curve"][:4] == cut["curve"]
+
+    figure, (axes,) = plotting.new_figure()
+    plots.draw_curves(axes, [row | {"capped": True}], str, lambda row: 1)
+    assert axes.get_legend_handles_labels()[1][:2] == [m for _, m in plots.DOUBTS.values()][:2]
+    (panel,) = lines.of_sweeps({"": stored(swept[0])}, "learning_rate", (), ())
+    assert plots.draw_doubts(axes, panel.rows)["stopped early"].get_xdata()[0] == 0.002
+    assert comparing.plot([tmp_path], tmp_path / "plot.png")["lines"]
+
+
+def test_training_together_ends_each_run_alike(swept, tmp_path):
+    rate = sweep_rows.best_rate(stored(swept[0]))
+    based(*FAIR[:-1], f"--rates={rate}", "--seeds=2,0,1", "--together=yes", f"--workdir={tmp_path}")
+    (alone,) = sweep_rows.chosen(stored(swept[0]))
+    for got, want in zip(stored(tmp_path)[1:], alone, strict=True):
+        assert (got["ended"], got["steps"]) == (want["ended"], want["steps"])
+        assert got["test"]["loss"] == pytest.approx(want["test"]["loss"], rel=0.02)
+
+
+def test_the_rate_falls_once_a_run_is_level_even_across_interruptions(swept, tmp_path):
+    row = sweep_rows.chosen(stored(swept[0]))[0][0]
+    (config := tmp_path / "config.yaml").write_text(json.dumps(row["config"]))
+    level, peak = row["steps"] * 4 // 5, row["learning_rate"]
+    for step in level, level + 3:
+        cut = based_jax.train(config, tmp_path / "run", callbacks=[stop_at(step)])
+        assert not cut.metrics["finished"]
+    model, metrics = based_jax.train(config, tmp_path / "run")
+    assert (metrics["step"], metrics["ended"]) == (row["steps"], "levelled")
+    assert_same_bits(model, based_jax.load(swept[0] / "runs" / row["run"]))
+    rates = [r["learning_rate"] for r in read_rows(epath.Path(tmp_path, "run/metrics.jsonl"))]
+    fall = [peak * (1 - n / (level // 4)) for n in range(level // 4)]
+    assert rates == pytest.approx([peak] * level + fall)
+
+
+def test_mistakes(tmp_path):
+    assert "positive" in mistake(*FAIR, "--rates=0,0.1", f"--workdir={tmp_path}")
+    keys = ["--config=tiny", "--set", "train.stop_gain=0.01", "train.eval_every=null"]
+    assert "train.eval_every" in mistake("train", *keys, f"--workdir={tmp_path}")
