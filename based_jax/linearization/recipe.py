@@ -63,7 +63,7 @@ class Recipe:
 
     full_layers: int
     keep: tuple[int, ...] = ()
-    layer: Literal["window", "joined"] = "joined"
+    layer: Literal["window", "joined"] = "window"
     window: int = 256
     sinks: int = 4
     feature_dim: int = 16
