@@ -37,8 +37,8 @@ def search(
     rates = sorted(grid, key=lambda rate: abs(grid.index(rate) - len(grid) / 2 + 0.25))
     found = {rate: standing(rate) for rate in rates}
     while all(found.values()) and len(rates) < len(given) + EXTRA_RATES:
-        rows = list(filter(None, found.values()))
-        if not _at_edge(rows) or (rate := _beyond(best_rate(rows), sorted(rates))) in rates:
+        best = best_rate(list(filter(None, found.values())))
+        if min(rates) < best < max(rates) or (rate := _beyond(best, sorted(rates))) in rates:
             break
         rates.append(rate)
         found[rate] = standing(rate)
@@ -55,18 +55,13 @@ def marked(rows: list[Row]) -> list[Row]:
     """Where runs may level off, each row says whether its point is `capped` or `at_edge`."""
     marks: dict[int, Row] = {}
     for group in by_point(rows):
-        if group[0]["config"]["train"].get("stop_gain") is not None:
-            rate = best_rate(group)
-            capped = any(row.get("ended") == "cap" for row in group if row["learning_rate"] == rate)
-            marks |= dict.fromkeys(map(id, group), {"capped": capped, "at_edge": _at_edge(group)})
+        if any("ended" in row for row in group):
+            rate, rates = best_rate(group), [row["learning_rate"] for row in group]
+            ends = {row.get("ended") for row in group if row["learning_rate"] == rate}
+            # No other rate can improve on one that solves the task with every seed.
+            at_edge = rate in (min(rates), max(rates)) and ends != {"solved"}
+            marks |= dict.fromkeys(map(id, group), {"capped": "cap" in ends, "at_edge": at_edge})
     return [row | marks.get(id(row), {}) for row in rows]
-
-
-def _at_edge(rows: list[Row]) -> bool:
-    """Whether a rate outside those tried might do better. None can if the task is solved."""
-    rate, rates = best_rate(rows), [row["learning_rate"] for row in rows]
-    solved = all(row.get("ended") == "solved" for row in rows if row["learning_rate"] == rate)
-    return rate in (min(rates), max(rates)) and not solved
 
 
 def _beyond(edge: float, grid: list[float]) -> float:

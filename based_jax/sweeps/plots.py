@@ -79,5 +79,6 @@ def draw_sweep(rows: list[Row], workdir: epath.Path) -> None:
     xlabel = size.replace("state_bytes", "state (bytes)")
     axes.set(xscale="log", xlabel=xlabel, ylabel=[*names, ""][0].replace("_", " "))
     plotting.readable_log_labels(axes.xaxis)
-    figure.legend(loc="outside right upper", fontsize="small")
+    handles, labels = axes.get_legend_handles_labels()
+    plotting.legend_beside(figure, dict(zip(labels, handles, strict=True)))
     plotting.save_figure(figure, workdir / SWEEP_PLOT)

@@ -55,8 +55,10 @@ def readable_log_labels(axis: Any) -> None:
     """`plain_log_labels` for any range: even steps if it is narrow, and short large numbers."""
     plain_log_labels(axis)
     least, most = axis.get_view_interval()
-    if most < 10 * least:
-        axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
+    if most < 3 * least:
+        axis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
+    elif most < 10 * least:
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 3, 5, 7)))
     axis.set_major_formatter(SHORT_NUMBERS)
 
 

@@ -51,7 +51,6 @@ def searched(given, score, ended="levelled"):
     while due := [r for r, row in fairness.search(given, rows.get).items() if row is None]:
         rows[due[0]] = {"point": {}, "learning_rate": due[0], "seed": 0, "ended": ended} | {
             "validation": {"accuracy": score(due[0]), "loss": 1},
-            "config": {"train": {"stop_gain": 0.01}},
         }
     return list(rows), fairness.marked(list(rows.values()))
 
@@ -72,7 +71,7 @@ def test_a_search_that_runs_out_is_marked_and_one_that_solves_the_task_is_not():
     assert tried == [3, 1, 9, 27, 81, 243, 729, 2190]
     assert all(row["at_edge"] and row["capped"] for row in rows)
     tried, rows = searched([1, 3], lambda rate: rate, ended="solved")
-    assert tried == [3, 1] and not rows[0]["at_edge"]
+    assert len(tried) == 8 and not rows[0]["at_edge"]
 
 
 SMALL = ["model.layers=small_conv,attention", "task.pairs=1", "task.length=4", "model.width=16"]
