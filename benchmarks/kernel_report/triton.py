@@ -94,9 +94,9 @@ def window_programs(
 ) -> list[Program]:
     """Window attention with its gradients and, given a state, one step of decoding."""
     backend = WINDOW.load("triton")
-    ring, _ = jax.eval_shape(
+    ring = jax.eval_shape(
         lambda: init_window_state(BATCH, HEADS, dim, window=window, max_length=LENGTH, dtype=dtype)
-    )
+    ).ring
     keys = LENGTH + state * ring.slots
     token, q, k = (jax.ShapeDtypeStruct((BATCH, n, HEADS, dim), dtype) for n in (1, LENGTH, keys))
     ids = jax.ShapeDtypeStruct((BATCH, keys), jnp.int32) if documents else None
