@@ -183,7 +183,10 @@ def test_a_damaged_or_newer_file_is_refused_and_no_other_is_replaced(saved):
         Context(hybrid()).save(saved)
 
 
-def test_ctrl_c_in_the_middle_of_a_step_loses_nothing():
+def test_ctrl_c_in_the_middle_of_a_step_loses_nothing(request):
+    # A shell starts its background jobs with Ctrl-C ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     context = Context(hybrid()).feed(IDS)
     step = context._reader._read
 
