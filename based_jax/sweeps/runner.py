@@ -223,6 +223,8 @@ def _alone(trainer: Trainer, data: TrainingData, folder: RunFolder, leader: stop
         return End(None, error.step)
     if not report["finished"]:
         raise Preempted
+    if trainer.config.train.stop_gain is None:
+        return End(model, report["step"])
     curve = hosts.from_first(lambda: stopping.curve_of(read_rows(folder.path / METRICS)))
     return End(model, report["step"], curve)
 
