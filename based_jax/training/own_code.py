@@ -22,6 +22,8 @@ from based_jax.training import objectives
 from based_jax.training.optimizers import Moment
 from based_jax.training.step import Trainer
 
+_TRACE = jax.make_user_context()
+
 
 def digests(trainer: Trainer, data: TrainingData, objective: Any) -> Own:
     config, shapes = trainer.config, trainer.adapted.shapes
@@ -37,7 +39,7 @@ def digests(trainer: Trainer, data: TrainingData, objective: Any) -> Own:
         return objective(trainer.adapted.build(weights), part)
 
     def of_loss(objective: Any) -> list[str]:
-        with jax.sharding.use_abstract_mesh(trainer.mesh.abstract_mesh):
+        with jax.set_mesh(None), jax.sharding.use_abstract_mesh(trainer.mesh.abstract_mesh):
             program, constants = _traced(loss, objective, shapes, data.batch(0, [0]))
         setting = trainer.mesh.abstract_mesh, config.train.microbatches, config.model
         return _digest(setting, program, constants + jax.tree.leaves(objective))
@@ -45,7 +47,8 @@ def digests(trainer: Trainer, data: TrainingData, objective: Any) -> Own:
     found = {}
     if trainer.own["optimizer"] is not None:
         weights = {name: shapes[name] for name in trainer.trained}
-        found["optimizer"] = _digest((), *_traced(update, weights, 0.0))
+        with jax.set_mesh(None):
+            found["optimizer"] = _digest((), *_traced(update, weights, 0.0))
     if trainer.own["objective"] is not None:
         found["objective"] = of_loss(objective)
     if not all(is_built_in(config.model.mixers[name]) for name in config.model.layer_names):
@@ -54,7 +57,9 @@ def digests(trainer: Trainer, data: TrainingData, objective: Any) -> Own:
 
 
 def _traced(function: Callable[..., Any], *args: Any) -> tuple[str, list[Any]]:
-    closed = jax.make_jaxpr(function)(*args)
+    # A new context misses JAX's cached traces, which differ with what this process ran before.
+    with _TRACE(object()):
+        closed = jax.make_jaxpr(function)(*args)
     return str(closed), list(closed.consts)
 
 

@@ -14,6 +14,9 @@ from flax import nnx
 import based_jax
 from based_jax.data.tokenizers import numerals
 from based_jax.data.training_data import open_data
+from based_jax.system.mesh import make_mesh
+from based_jax.training import own_code
+from based_jax.training.step import Trainer
 from tests.cli.commands import based, metrics, mistake
 from tests.kernels.backends import assert_close
 from tests.training.small_runs import (
@@ -137,6 +140,24 @@ def test_a_run_notices_another_optimizer_or_objective(capsys):
         with pytest.raises(ValueError, match="not of this optimiser's form"):
             train(other)
     assert "begun from Python" in mistake("train", "--config=run/config.yaml", "--workdir=run")
+
+
+def test_what_a_process_ran_before_does_not_change_a_digest():
+    config = small("model.layers=[conv]", "train.microbatches=2")
+    trainer = Trainer(config, make_mesh(config.mesh), optax.lion(0.1), z_loss)
+    data = open_data(config)
+
+    def digests():
+        return own_code.digests(trainer, data, trainer.live_objective())
+
+    jax.clear_caches()
+    first = digests()
+    jax.clear_caches()
+    with jax.set_mesh(trainer.mesh):
+        trainer.step.trace(trainer.abstract_state(), data.batch(0, range(4)), 0.1)
+    assert digests() == first
+    with jax.set_mesh(trainer.mesh):
+        assert digests() == first
 
 
 def scaled(teacher, name, count, model, batch):
