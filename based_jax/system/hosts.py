@@ -70,11 +70,13 @@ def on_first(action: Callable[[], Any]) -> Any:
 
 
 def from_first(action: Callable[[], T]) -> T:
-    """`on_first`, with its result, a little JSON, given to every host."""
+    """`on_first`, with its result, which must suit JSON, given to every host."""
     result = on_first(action)
     if jax.process_count() == 1:
         return result
-    return json.loads(_gathered(json.dumps(result).encode())[0])
+    message = json.dumps(result).encode()
+    blocks = int(_gathered(b"%d" % -(-len(message) // MESSAGE_BYTES))[0])
+    return json.loads(_gathered(message, blocks * MESSAGE_BYTES)[0])
 
 
 def give_way() -> None:
@@ -84,8 +86,8 @@ def give_way() -> None:
         raise preemption.Preempted
 
 
-def _gathered(message: bytes) -> list[bytes]:
-    padded = np.frombuffer(message[:MESSAGE_BYTES].ljust(MESSAGE_BYTES), np.uint8)
+def _gathered(message: bytes, size: int = MESSAGE_BYTES) -> list[bytes]:
+    padded = np.frombuffer(message[:size].ljust(size), np.uint8)
     with jax.set_mesh(None):
         return [row.tobytes().strip() for row in multihost_utils.process_allgather(padded)]
 

@@ -97,11 +97,11 @@ def _branch(trainer: Trainer, parent: RunFolder, objective: Any, schedule: Sched
     if before.lora not in (None, config.lora):
         raise UserError(f"{name} has other adapters; keep its `lora`, or use train.init_from")
     trainer.blueprint.check(Blueprint(before.model).shapes, name)
-    steps = hosts.from_first(lambda: restoring.saved_steps(parent.checkpoints)[-100:])
+    steps = hosts.from_first(lambda: restoring.saved_steps(parent.checkpoints))
     step = settings.branch_step or max(steps, default=0)
-    if not hosts.from_first(lambda: step in restoring.saved_steps(parent.checkpoints)):
+    if step not in steps:
         raise UserError(
-            f"{name} has no checkpoint {settings.branch_step or 'yet'}; it has {steps}, and "
+            f"{name} has no checkpoint {settings.branch_step or 'yet'}; it has {steps[-100:]}, and "
             "keeps more with a larger train.keep_checkpoints"
         )
     if step >= settings.steps:

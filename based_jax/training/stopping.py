@@ -41,7 +41,7 @@ def ending(curve: Curve, config: Config, leader: Curve = ()) -> Ending:
     found = Ending("cap", settings.steps, settings.steps)
     if gain is None:
         return found
-    earliest = max(settings.min_steps, Schedule.of(config.optimizer, settings.steps).warmup + 1)
+    earliest = max(settings.min_steps / 2, Schedule.of(config.optimizer, settings.steps).warmup + 1)
     for step, score in curve:
         if good_enough({"eval_accuracy": score}, settings):
             return Ending("solved", step, step)
@@ -49,7 +49,7 @@ def ending(curve: Curve, config: Config, leader: Curve = ()) -> Ending:
             best = _best(curve, step)
             if _best(leader, step / 2) - best > gain:
                 return Ending("behind", step, step)
-            if best - _best(curve, step / 2) < gain:
+            if step >= settings.min_steps and best - _best(curve, step / 2) < gain:
                 found = Ending("levelled", step, step + step // 4)
     return found
 

@@ -9,7 +9,7 @@ from etils import epath
 import based_jax
 from based_jax.sweeps import comparing, fairness, lines, plots
 from based_jax.sweeps import rows as sweep_rows
-from based_jax.system import plotting
+from based_jax.system import hosts, plotting
 from based_jax.training import stopping
 from based_jax.training.metrics import read_rows
 from based_jax.training.step import Trainer
@@ -37,7 +37,8 @@ def limited(*changes):
         (lambda s: s / 1000, None, ["train.stop_accuracy=0.55"], ("solved", 600, 600)),
         (lambda s: s / 2000, lambda s: s / 1000, [], ("cap", 1000, 1000)),  # Half as fast.
         (lambda s: s / 3000, lambda s: s / 1000, [], ("behind", 200, 200)),
-        (lambda s: s / 3000, lambda s: s / 1000, ["train.min_steps=600"], ("behind", 600, 600)),
+        (lambda s: s / 3000, lambda s: s / 1000, ["train.min_steps=600"], ("behind", 300, 300)),
+        (lambda s: 0.5, lambda s: 0.5, ["train.min_steps=600"], ("levelled", 600, 750)),
     ],
 )
 def test_how_a_run_ends(score, leader, changes, expected):
@@ -148,3 +149,11 @@ def test_mistakes(tmp_path):
     assert "positive" in mistake(*FAIR, "--rates=0,0.1", f"--workdir={tmp_path}")
     keys = ["--config=tiny", "--set", "train.stop_gain=0.01", "train.eval_every=null"]
     assert "train.eval_every" in mistake("train", *keys, f"--workdir={tmp_path}")
+
+
+def test_a_long_curve_reaches_the_other_hosts_whole(monkeypatch):
+    monkeypatch.setattr(hosts.jax, "process_count", lambda: 2)
+    monkeypatch.setattr(hosts, "on_any", bool)
+    monkeypatch.setattr(hosts.multihost_utils, "process_allgather", lambda mine: [mine, mine])
+    curve = [[step, step / 997] for step in range(500)]
+    assert hosts.from_first(lambda: curve) == curve
