@@ -1,59 +1,30 @@
-"""Update rules at the same measured state, precision, local mixer and depth.
-
-Each is one head after the same small convolution, and has no convolution of its own. Taylor's
-state sets each budget, and every other rule gets the key width that comes closest to it.
-"""
+"""Update rules at the same measured state, precision, local mixer and depth."""
 
 import collections
-import functools
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from absl import flags
 from etils import epath
 
-from based_jax import mixers
-from based_jax.data.task_data import TaskData
-from based_jax.model.weights import Blueprint
 from based_jax.sweeps.plots import MARKERS, draw_curves
 from based_jax.sweeps.rows import Row, chosen, spread
-from based_jax.sweeps.runner import Point, Sweep
+from based_jax.sweeps.runner import Sweep
 from based_jax.system import plotting
-from experiments import recall, sweep_program
-from experiments.fitting import nearest
+from experiments import recall, sweep_program, update_rules
 
-RULES: dict[str, Callable[[int], Any]] = {
-    "plain linear": lambda dim: mixers.LinearConfig(1, "pos_elu", dim),
-    "scalar decay": lambda dim: mixers.ScalarDecayConfig(1, dim, taps=1),
-    "Gated DeltaNet": lambda dim: mixers.GatedDeltaNetConfig(1, dim, taps=1),
-    "log-linear": lambda dim: mixers.LogLinearConfig(1, dim, taps=1),
+FEWER_RULES = {
+    "smoke": ["Taylor", "log-linear"],
+    "brief": ["Taylor", "plain linear", "scalar decay", "Gated DeltaNet", "log-linear"],
 }
-WIDTH = {"smoke": 32, "laptop": 32, "paper": 64}
-TAYLOR_DIMS = {"smoke": [4], "laptop": [4, 6, 8], "paper": [8, 16, 24]}
 FEWEST_QUERIES = 100
 ERRORS = {"interference": "interference", "misalignment": "misalignment", "other_errors": "other"}
 
 
 def plan(values: flags.FlagValues) -> Sweep:
     scale = values.scale
-    longest = TaskData(recall.base(scale)).longest_test
-
-    def point(name: str, dim: int) -> Point:
-        mixer = RULES[name](dim) if name in RULES else recall.taylor(feature_dim=dim)
-        return recall.point(scale, name, WIDTH[scale], dim, [recall.CONV, mixer])
-
-    @functools.cache
-    def state_bytes(name: str, dim: int) -> int:
-        return sum(Blueprint(point(name, dim).config.model).state_bytes(longest))
-
-    points = []
-    for dim in TAYLOR_DIMS[scale]:
-        points.append(point("Taylor", dim))
-        for name in list(RULES)[-1 if scale == "smoke" else 0 :]:
-            size = nearest(functools.partial(state_bytes, name), state_bytes("Taylor", dim))
-            points.append(point(name, size))
-    return recall.sweep(scale, points)
+    names = FEWER_RULES.get(scale, update_rules.RULES)
+    dims = update_rules.TAYLOR_DIMS[scale]
+    return recall.sweep(scale, [update_rules.matched(scale, n, d) for d in dims for n in names])
 
 
 def draw(rows: list[Row], workdir: epath.Path) -> None:
@@ -96,4 +67,4 @@ def draw(rows: list[Row], workdir: epath.Path) -> None:
 
 
 if __name__ == "__main__":
-    raise SystemExit(sweep_program.main("equal_state", __doc__, plan, draw))
+    raise SystemExit(sweep_program.main("equal_state", __doc__, plan, draw, brief=True))

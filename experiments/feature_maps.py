@@ -11,7 +11,7 @@ from based_jax.sweeps.plots import draw_curves
 from based_jax.sweeps.rows import Row
 from based_jax.sweeps.runner import Sweep
 from based_jax.system import plotting
-from experiments import recall, sweep_program
+from experiments import recall, sweep_program, update_rules
 
 MAPS: dict[str, Any] = {
     "PosELU": "pos_elu",
@@ -21,9 +21,9 @@ MAPS: dict[str, Any] = {
     "CosFormer": "cosformer",
     "Performer": "performer",
 }
-WIDTHS = {"smoke": [8], "laptop": [16, 32, 48], "paper": list(range(64, 513, 64))}
-TAYLOR_DIMS = {"smoke": [2], "laptop": [8], "paper": [16, 24]}
-PERFORMER_FEATURES = {"smoke": 8, "laptop": 64, "paper": 256}
+WIDTHS = {"smoke": [8], "brief": [16, 32, 48], "laptop": [32], "paper": list(range(64, 513, 64))}
+TAYLOR_DIMS = {"smoke": [2], "brief": [8], "laptop": [8], "paper": [16, 24]}
+PERFORMER_FEATURES = {"smoke": 8, "brief": 64, "laptop": 64, "paper": 256}
 
 
 def plan(values: flags.FlagValues) -> Sweep:
@@ -39,6 +39,8 @@ def plan(values: flags.FlagValues) -> Sweep:
         for name, mixer in rivals.items()
         for width in WIDTHS[scale]
     ]
+    dim = update_rules.TAYLOR_DIMS[scale][-1]
+    points += [update_rules.matched(scale, name, dim) for name in update_rules.gated(scale)]
     return recall.sweep(scale, points)
 
 
@@ -61,4 +63,4 @@ def draw(rows: list[Row], workdir: epath.Path) -> None:
 
 
 if __name__ == "__main__":
-    raise SystemExit(sweep_program.main("feature_maps", __doc__, plan, draw))
+    raise SystemExit(sweep_program.main("feature_maps", __doc__, plan, draw, brief=True))

@@ -2,20 +2,27 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from based_jax import load_config
 from based_jax.config.schema import Config
 from based_jax.tasks import Task
 
 
-def fitted(preset: str, changes: Sequence[str], task: Task, layers: Sequence[str]) -> Config:
-    """With these layers, and just the token ids and positions that the task needs."""
+def fitted(
+    preset: str, changes: Sequence[str], task: Task, layers: Sequence[str], **more: Any
+) -> Config:
+    """With these layers, and just the token ids and positions that the task needs.
+
+    `more` has the settings of layers that the preset lacks.
+    """
     config = load_config(preset, changes)
+    settings = {**config.model.mixers, **more}
     model = dataclasses.replace(
         config.model,
         layers=tuple(layers),
         depth=None,
-        mixers={name: config.model.mixers[name] for name in layers},
+        mixers={name: settings[name] for name in layers},
         vocab_size=task.vocab_size,
         learned_positions=task.length,
     )

@@ -5,10 +5,10 @@ import functools
 import itertools
 import json
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from absl import flags
-from etils import epath
 
 from based_jax import ModelConfig, load_config, mixers
 from based_jax.data import tokenizers
@@ -20,24 +20,33 @@ from based_jax.evaluation.recall_slice import PAPER_THRESHOLD, RecallSlice
 from based_jax.evaluation.text_model import TextModel
 from based_jax.model.weights import Blueprint
 from based_jax.programs import options
-from based_jax.sweeps.rows import Row, chosen, spread
+from based_jax.sweeps.rows import Row
 from based_jax.sweeps.runner import Point, Sweep
 from based_jax.system import storage
 from experiments import sweep_program
 from experiments.fitting import nearest
+from experiments.language_tables import draw
 from pallas_kernels.errors import UserError
 
 # The paper's threshold is taken to be for its 10B training tokens.
 PAPER_TOKENS = 10**10
+SPACE = "Ġ"  # As GPT-2 spells it.
 
 
 class Scale(NamedTuple):
-    """Changes to `based_360m`, two windows to compare, and how many of GPT-2's ids to keep."""
+    """Changes to `based_360m`, two windows to compare, and how many of GPT-2's ids to keep.
+
+    `indents` are the runs of spaces that get ids too. `threshold` is the recall slice's.
+    """
 
     changes: list[str]
     windows: tuple[int, int]
     vocab_size: int | None
     seeds: list[int]
+    rates: Sequence[float] = ()
+    indents: Sequence[int] = ()
+    threshold: int | None = None
+    qk_norm: bool = False
 
 
 _SMALL = [
@@ -54,13 +63,26 @@ SCALES = {
         None,
         [0],
     ),
-    "laptop": Scale(
+    "brief": Scale(
         [*_SMALL, "model.width=64", "model.depth=4", "data.length=256", "train.steps=500"]
         + ["train.batch_size=8", "train.eval_tokens=1_000_000", "train.log_every=50"]
         + ["optimizer.learning_rate=0.008", "optimizer.warmup_steps=25"],
         (16, 64),
         2048,
         [0, 1, 2],
+    ),
+    "laptop": Scale(
+        [*_SMALL, "model.width=64", "model.depth=3", "data.length=128", "train.steps=3000"]
+        + ["train.batch_size=8", "train.eval_tokens=500_000", "train.log_every=100"]
+        + ["model.mlp_width=128", "model.init_scale=2", "optimizer.kind=muon"]
+        + ["optimizer.schedule=wsd", "optimizer.final_fraction=0", "optimizer.warmup_steps=50"],
+        (16, 64),
+        1024,
+        [0, 1, 2],
+        rates=[4e-3, 8e-3, 16e-3],
+        indents=[2, 4, 8, 3, 7, 11],
+        threshold=1000,
+        qk_norm=True,
     ),
     "paper": Scale([], (64, 128), None, [1111]),
 }
@@ -80,7 +102,7 @@ def plan(values: flags.FlagValues) -> Sweep:
     scale, changes = SCALES[values.scale], []
     if scale.vocab_size:
         path = storage.resolve(values.workdir) / "tokenizer.json"
-        storage.write_atomically(path, first_merges(scale.vocab_size))
+        storage.write_atomically(path, first_merges(scale.vocab_size, scale.indents))
         changes = [
             f"data.tokenizer={json.dumps(str(path))}",
             f"model.vocab_size={scale.vocab_size}",
@@ -97,41 +119,48 @@ def plan(values: flags.FlagValues) -> Sweep:
     tasks = paper_tasks if values.tasks is None else values.tasks
     suite = Suite(tasks, {}) if tasks and not values.cost else None
     points = points[:4] if values.scale == "smoke" else points
-    return Sweep(points, seeds=scale.seeds, score=functools.partial(score, config, suite))
+    scorer = functools.partial(score, config, suite, scale.threshold)
+    return Sweep(points, scale.rates, scale.seeds, scorer)
 
 
 def based(
-    model: ModelConfig, window: int, *, feature_dim: int = 16, decay: bool = True
+    model: ModelConfig, scale: Scale, *, window: int = 0, feature_dim: int = 16, decay: bool = True
 ) -> ModelConfig:
     heads = min(16, max(1, model.width // 32))
     settings = {
         "taylor": mixers.TaylorConfig(heads, feature_dim, decay),
-        "window": mixers.WindowConfig(heads, window=window),
+        "window": mixers.WindowConfig(
+            heads, window=window or scale.windows[0], qk_norm=scale.qk_norm
+        ),
     }
     return dataclasses.replace(model, mixers=settings)
 
 
 def rivals(model: ModelConfig, scale: Scale) -> dict[str, ModelConfig]:
-    ours = based(model, scale.windows[0])
+    ours = based(model, scale)
     if not scale.changes:
         transformer, mamba = (
             load_config(f"{name}_360m").model for name in ("transformer", "mamba")
         )
         return {"BASED": ours, "Transformer++": transformer, "Mamba": mamba}
-    full = {"attention": mixers.AttentionConfig(ours.mixers["window"].heads, rotary_fraction=0.5)}
-    transformer = dataclasses.replace(ours, layers=("attention",), mixers=full)
+    heads = ours.mixers["window"].heads
+    full = mixers.AttentionConfig(heads, rotary_fraction=0.5, qk_norm=scale.qk_norm)
+    transformer = dataclasses.replace(ours, layers=("attention",), mixers={"attention": full})
     mamba = dataclasses.replace(ours, layers=("mamba",), mixers={}, mlp="none")
-    return {
+    models = {
         "BASED": ours,
         "Transformer++": matched(transformer, ours, "mlp_width"),
         "Mamba": matched(matched(mamba, ours, "depth"), ours, "width"),
     }
+    if scale.threshold:
+        local = dataclasses.replace(ours, layers=("conv",), mixers={})
+        models["Convolutions alone"] = matched(local, ours, "mlp_width")
+    return models
 
 
 def ablations(model: ModelConfig, scale: Scale) -> dict[str, ModelConfig]:
     """A removed layer's place goes to the kinds that remain, and the MLP evens the parameters."""
-    window, wider = scale.windows
-    ours = based(model, window)
+    ours, wider = based(model, scale), scale.windows[1]
 
     def without(base: ModelConfig, removed: set[str], instead: list[str]) -> ModelConfig:
         turns = itertools.cycle(instead)
@@ -142,9 +171,9 @@ def ablations(model: ModelConfig, scale: Scale) -> dict[str, ModelConfig]:
         "no window": without(ours, {"window"}, ["conv"]),
         "no convolution": without(ours, {"conv"}, ["window", "taylor"]),
         "neither": without(ours, {"window", "conv"}, ["taylor"]),
-        "no decay": based(model, window, decay=False),
-        **{f"d' = {dim}": based(model, window, feature_dim=dim) for dim in (8, 24, 32)},
-        f"window {wider}": based(model, wider),
+        "no decay": based(model, scale, decay=False),
+        **{f"d' = {dim}": based(model, scale, feature_dim=dim) for dim in (8, 24, 32)},
+        f"window {wider}": based(model, scale, window=wider),
     }
     return {"BASED": ours} | {name: matched(v, ours, "mlp_width") for name, v in variants.items()}
 
@@ -159,20 +188,29 @@ def matched(model: ModelConfig, target: ModelConfig, field: str) -> ModelConfig:
     return resized(nearest(lambda size: Blueprint(resized(size)).parameters, goal, start))
 
 
-def first_merges(vocab_size: int) -> str:
+def first_merges(vocab_size: int, indents: Sequence[int] = ()) -> str:
     """GPT-2's tokenizer cut to its commonest pieces, since a small model's head would dwarf it."""
     fields = json.loads(tokenizers.open_tokenizer("gpt2").to_json())
-    model, end = fields["model"], fields["added_tokens"][0]
-    model["vocab"] = {
-        word: index for word, index in model["vocab"].items() if index < vocab_size - 1
-    }
-    model["merges"] = model["merges"][: vocab_size - 1 - 256]
+    model, end, kept = fields["model"], fields["added_tokens"][0], vocab_size - 1 - len(indents)
+    model["vocab"] = {word: index for word, index in model["vocab"].items() if index < kept}
+    model["merges"] = model["merges"][: kept - 256]
+    for index, spaces in enumerate(indents, kept):
+        left = 1 << (spaces - 1).bit_length() - 1
+        model["merges"].append(f"{SPACE * left} {SPACE * (spaces - left)}")
+        model["vocab"][SPACE * spaces] = index
     model["vocab"][end["content"]] = end["id"] = vocab_size - 1
     return json.dumps(fields)
 
 
 def score(
-    config: Any, suite: Suite | None, model: Any, data: Any, split: Any, mesh: Any, settings: Any
+    config: Any,
+    suite: Suite | None,
+    threshold: int | None,
+    model: Any,
+    data: Any,
+    split: Any,
+    mesh: Any,
+    settings: Any,
 ) -> Row:
     if split == "validation":
         return held_out_scores(model, data, split, mesh, settings)
@@ -182,48 +220,16 @@ def score(
         text_field=config.data.text_field,
         format=config.data.format,
     )
-    threshold = min(PAPER_THRESHOLD, math.ceil(PAPER_THRESHOLD * len(training) / PAPER_TOKENS))
+    scaled = min(PAPER_THRESHOLD, math.ceil(PAPER_THRESHOLD * len(training) / PAPER_TOKENS))
     rows, size = data.held_out["test"].joined, settings.batch_size // settings.microbatches
-    members = RecallSlice(rows, training, threshold)
+    members = RecallSlice(rows, training, threshold or scaled)
     scores = pooled([tally(model, rows, data.tokenizer, mesh, size, members, False)])
     if suite is not None:
         scores |= suite.run(TextModel(model, data.tokenizer, mesh, config.data.length, size))[0]
     return scores
 
 
-def draw(rows: list[Row], workdir: epath.Path) -> None:
-    """Writes table1.md and table6.md. With several seeds, a cell is their mean and range."""
-    for table, points in itertools.groupby(chosen(rows), lambda seeds: seeds[0]["point"]["table"]):
-        lines = [_line(seeds) for seeds in points]
-        columns = list(dict.fromkeys(name for line in lines for name in line))
-        cells = [columns, ["---"] * len(columns)]
-        cells += [[line.get(name, "diverged") for name in columns] for line in lines]
-        text = "".join(f"| {' | '.join(line)} |\n" for line in cells)
-        path = workdir / f"table{table}.md"
-        if path.exists() and not path.read_bytes().startswith(f"| {columns[0]} |".encode()):
-            raise UserError(f"{path} is not our table; move it, and run the command again")
-        storage.write_atomically(path, text)
-
-
-def _line(seeds: list[Row]) -> dict[str, str]:
-    def figures(row: Row) -> dict[str, float]:
-        test, names = (
-            row["test"],
-            {"Perplexity": "", "On the slice": "slice_", "On the rest": "other_"},
-        )
-        found = {name: test[f"{prefix}perplexity"] or math.nan for name, prefix in names.items()}
-        found |= {t["task"]: 100 * t["contains"] for t in test.get("tasks", []) if "contains" in t}
-        found |= {group["group"]: 100 * group["score"] for group in test.get("groups", [])}
-        return found | {"Slice's share, %": 100 * test["slice_share"]}
-
-    first = next((row for row in seeds if row["test"]), seeds[0])
-    line = {"Model": first["point"]["model"], "Parameters": f"{first['parameters']:,}"}
-    line["State bytes"] = f"{first['state_bytes']:,}"
-    for name in figures(first) if first["test"] else ():
-        mean, least, most = spread(seeds, lambda row: figures(row)[name])  # noqa: B023
-        line[name] = f"{mean:.1f}" + (f" ({least:.1f} to {most:.1f})" if least < most else "")
-    return line
-
-
 if __name__ == "__main__":
-    raise SystemExit(sweep_program.main("language_modeling", __doc__, plan, draw, define_flags))
+    raise SystemExit(
+        sweep_program.main("language_modeling", __doc__, plan, draw, define_flags, brief=True)
+    )

@@ -1,7 +1,7 @@
 """What the experiments share: their flags, and where their results go."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from absl import flags
@@ -13,6 +13,7 @@ from based_jax.system import storage
 from pallas_kernels.errors import UserError
 
 FORMAT, FORMAT_VERSION = "based-jax results", 1
+SCALES = "smoke", "laptop", "paper"
 Result = dict[str, Any]
 
 
@@ -36,12 +37,12 @@ def main(
     define_flags: Callable[[flags.FlagValues], None] = lambda values: None,
     args: list[str] | None = None,
     package: str = "experiments",
+    scales: Sequence[str] = SCALES,
 ) -> int:
     """Calls `run(flags, workdir)`, prints its result, and stores it as results.json."""
 
     def define(values: flags.FlagValues) -> None:
-        scales = ["smoke", "laptop", "paper"]
-        flags.DEFINE_enum("scale", "laptop", scales, "How much to run.", values)
+        flags.DEFINE_enum("scale", "laptop", list(scales), "How much to run.", values)
         flags.DEFINE_string("workdir", None, "Where results go.", values, required=True)
         define_flags(values)
 
@@ -50,7 +51,8 @@ def main(
         own_files.check_replaceable(workdir / "results.json", "results")
         own_files.check_plot_replaceable(workdir / f"{name}.png")
         workdir.mkdir(parents=True, exist_ok=True)
-        result = {"scale": values.scale, **run(values, workdir)}
+        result = run(values, workdir)
+        result = {"scale": values.scale, **result}
         storage.write_manifest(workdir / "results.json", FORMAT, FORMAT_VERSION, result)
         return result
 

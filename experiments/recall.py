@@ -11,23 +11,33 @@ from based_jax.sweeps.rows import Row
 from based_jax.sweeps.runner import Point, Sweep
 
 _SMALLER = ["optimizer.hold_steps=1", "examples.fresh=true", "train.eval_every=null"]
+_SMALL_TASK = [
+    *_SMALLER,
+    *("task.vocab_size=128", "model.vocab_size=128", "train.batch_size=32"),
+    "examples.train=[{length: 8, pairs: 2}, {length: 48, pairs: 12}]",
+    "examples.test=[{length: 48, pairs: 12}, {length: 128, pairs: 32}]",
+    "examples.test_count=256",
+]
 CHANGES = {
     "smoke": [
         *_SMALLER,
         *("task.vocab_size=16", "model.vocab_size=16", "train.steps=2", "train.batch_size=4"),
         *("examples.train=[{length: 8, pairs: 2}]", "examples.test=[]", "examples.test_count=4"),
     ],
+    "brief": [*_SMALL_TASK, "train.steps=2000", "train.log_every=100"],
     "laptop": [
-        *_SMALLER,
-        *("task.vocab_size=128", "model.vocab_size=128", "train.steps=2000", "train.batch_size=32"),
-        "examples.train=[{length: 8, pairs: 2}, {length: 48, pairs: 12}]",
-        "examples.test=[{length: 48, pairs: 12}, {length: 128, pairs: 32}]",
-        *("examples.test_count=256", "train.log_every=100"),
+        *_SMALL_TASK,
+        *("train.log_every=250", "optimizer.warmup_steps=100"),
+        *("train.steps=24_000", "train.min_steps=4000", "train.eval_every=250"),
+        *("train.stop_gain=0.02", "optimizer.schedule=wsd", "optimizer.clip_norm=1"),
+        # Every example is fresh, so dropout would only cost time.
+        *("optimizer.decay_all=false", "model.embedding_dropout=0"),
     ],
     "paper": [],
 }
 RATES = {"smoke": [1e-2], "laptop": [3.16e-3, 1e-2], "paper": [1e-3, 3.16e-3, 1e-2, 3.16e-2]}
 SEEDS = {"smoke": [0], "laptop": [0, 1, 2], "paper": [123, 124, 125]}
+RATES["brief"], SEEDS["brief"] = RATES["laptop"], SEEDS["laptop"]
 
 CONV = mixers.SmallConvConfig()
 attention = functools.partial(mixers.AttentionConfig, heads=1, rotary_fraction=0, bias=True)
@@ -50,7 +60,7 @@ def point(scale: str, name: str, width: int, size: Any, layers: list, **options:
 
 
 def sweep(scale: str, points: list[Point]) -> Sweep:
-    return Sweep(points, RATES[scale], SEEDS[scale])
+    return Sweep(points, RATES[scale], SEEDS[scale], fair=scale == "laptop")
 
 
 def model_name(row: Row) -> str:

@@ -16,7 +16,7 @@ from based_jax.sweeps.rows import Row
 from based_jax.sweeps.runner import Sweep
 from based_jax.system import plotting
 from based_jax.theory.information import best_accuracy
-from experiments import recall, sweep_program
+from experiments import recall, sweep_program, update_rules
 
 
 class Grid(NamedTuple):
@@ -36,11 +36,11 @@ GRIDS = {
     "laptop": Grid(
         attention=[32],
         windows=[(32, 8), (32, 32), (32, 64)],
-        based=[(32, 3), (32, 6), (32, 12)],
+        based=[(32, 4), (32, 8)],
         based_window=4,
         mamba=[(32, 2), (32, 8)],
-        h3=[16, 32],
-        hyena=[16, 32],
+        h3=[32],
+        hyena=[32],
     ),
     "paper": Grid(
         attention=[64, 128],
@@ -52,6 +52,9 @@ GRIDS = {
         hyena=[64, 128, 256],
     ),
 }
+GRIDS["brief"] = GRIDS["laptop"]._replace(
+    based=[(32, 3), (32, 6), (32, 12)], h3=[16, 32], hyena=[16, 32]
+)
 
 
 def plan(values: flags.FlagValues) -> Sweep:
@@ -80,6 +83,8 @@ def plan(values: flags.FlagValues) -> Sweep:
         add("H3", width, width // 4, [mixers.H3Config(width // 4)] * 2)
     for width in grid.hyena:
         add("Hyena", width, None, [mixers.HyenaConfig(longest)] * 2, output_std=0.01)
+    for name in update_rules.gated(scale):
+        points += [update_rules.matched(scale, name, d) for d in update_rules.TAYLOR_DIMS[scale]]
     return recall.sweep(scale, points)
 
 
@@ -99,4 +104,4 @@ def draw(rows: list[Row], workdir: epath.Path) -> None:
 
 
 if __name__ == "__main__":
-    raise SystemExit(sweep_program.main("recall_tradeoff", __doc__, plan, draw))
+    raise SystemExit(sweep_program.main("recall_tradeoff", __doc__, plan, draw, brief=True))

@@ -14,7 +14,7 @@ from based_jax.sweeps import rows as sweep_rows
 from based_jax.sweeps.plots import SWEEP_PLOT, draw_sweep
 from based_jax.sweeps.rows import Row
 from based_jax.sweeps.runner import Point, Sweep
-from based_jax.system import hosts, storage
+from based_jax.system import hosts, storage, terminal
 from based_jax.system.mesh import make_mesh
 from based_jax.training.metrics import Work
 from based_jax.training.step import Trainer
@@ -28,10 +28,12 @@ def main(
     draw: Callable[[list[Row], epath.Path], None],
     define_flags: Callable[[flags.FlagValues], None] = lambda values: None,
     afterwards: Callable[[list[Row], flags.FlagValues], dict[str, Any]] = lambda rows, values: {},
+    brief: bool = False,
 ) -> int:
     """Runs `plan(flags)`, and calls `draw(rows, workdir)` on all the rows there are.
 
-    `afterwards` adds to the result, once the whole sweep has been trained.
+    `afterwards` adds to the result, once the whole sweep has been trained. If `brief`, the
+    plan has that scale too.
     """
 
     def define(values: flags.FlagValues) -> None:
@@ -53,6 +55,9 @@ def main(
             if values.resume_from:
                 earlier = sweep_rows.read_rows(storage.resolve(values.resume_from))
                 hosts.on_first(lambda: sweep_rows.RowFolder(workdir / "rows").adopt(earlier))
+            if brief and values.scale == "laptop" and _begun_as_brief(workdir):
+                terminal.warn(f"{workdir} was begun at what is now --scale=brief, and goes on so.")
+                values["scale"].parse("brief")
             rows, finished = plan(values).run(workdir, values.index, values.count, values.together)
         sweep_rows.publish(rows, workdir, draw)
         # Two points may share a run.
@@ -61,11 +66,18 @@ def main(
         summary = {"rows": sweep_rows.summary(rows), "finished": finished}
         return summary | {"training_minutes": minutes} | more
 
-    return program.main(name, summary, run, define)
+    scales = [*program.SCALES, *["brief"] * brief]
+    return program.main(name, summary, run, define, scales=scales)
+
+
+def _begun_as_brief(workdir: epath.Path) -> bool:
+    """The first release called that scale `laptop`, and its configs lack this key."""
+    rows = sweep_rows.RowFolder(workdir / "rows").rows
+    return hosts.from_first(lambda: any("stop_gain" not in r["config"]["train"] for r in rows()))
 
 
 def cost(sweep: Sweep) -> dict[str, Any]:
-    """Model FLOPs, if no run stops early."""
+    """Model FLOPs, if no run stops early and no rate is added."""
     rows = [point.labels | {"flops_per_run": _traced_flops(point)} for point in sweep.points]
     runs = [max(1, len(sweep.rates)) + (not p.once) * (len(sweep.seeds) - 1) for p in sweep.points]
     total = sum(count * row["flops_per_run"] for count, row in zip(runs, rows, strict=True))

@@ -2,6 +2,7 @@
 
 from based_jax.tasks.base import Examples, Task
 from based_jax.tasks.composition import Composition
+from based_jax.tasks.hops import Hops
 from based_jax.tasks.mqar import MQAR
 from based_jax.tasks.tables import Evaluation, PermutationComposition, TwoSum
 
@@ -10,11 +11,13 @@ __all__ = [
     "Composition",
     "Evaluation",
     "Examples",
+    "Hops",
     "PermutationComposition",
     "Task",
     "TwoSum",
 ]
 
 KINDS: dict[str, type[Task]] = {
-    task.kind: task for task in (MQAR, Composition, Evaluation, PermutationComposition, TwoSum)
+    task.kind: task
+    for task in (MQAR, Composition, Hops, Evaluation, PermutationComposition, TwoSum)
 }

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from based_jax.tasks import MQAR, Evaluation, PermutationComposition, Task
+from based_jax.tasks import MQAR, Evaluation, Hops, PermutationComposition, Task
 from pallas_kernels.errors import UserError
 
 
@@ -39,6 +39,13 @@ def log2_value_sets(values: int, block: int) -> float:
     """log₂ Σ_j C(n, j) for j from 1 to B: the sets of values that B tokens can hold."""
     sizes = range(1, min(block, values) + 1)
     return float(np.logaddexp2.reduce([log2_subsets(values, size) for size in sizes]))
+
+
+def table_bits(task: Task) -> float:
+    """The entropy of the tables, all of which exact answers need."""
+    if isinstance(task, Hops):
+        return task.steps * task.entries * math.log2(task.size)
+    return _table(task)[2]
 
 
 def best_accuracy(task: Task, bits: float) -> float:

@@ -1,6 +1,7 @@
 """Each experiment runs from end to end at its smallest scale."""
 
 import json
+import pathlib
 import subprocess
 import sys
 
@@ -124,6 +125,22 @@ def test_a_cut_sweep_resumes_from_its_published_rows(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", SWEEPS[:4])
+def test_a_sweep_begun_with_the_first_release_keeps_its_plan(name, tmp_path):
+    rows = pathlib.Path(__file__).parents[1] / f"formats/v1/experiments/{name}.jsonl.gz"
+    result = smoke(name, tmp_path, "--scale=laptop", f"--resume_from={rows}")
+    assert result["finished"] and result["scale"] == "brief"
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.slow
+def test_hops(tmp_path):
+    rows = smoke("hierarchy", tmp_path, "--task=hops")["rows"]
+    assert [row["variant"] for row in rows] == ["", "16 bits for 29"]
+    assert (tmp_path / "hierarchy.png").exists()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SWEEPS)
 def test_every_paper_config_traces(name, tmp_path):
     result = smoke(name, tmp_path, "--scale=paper", "--cost")
@@ -146,6 +163,7 @@ def test_language_modeling(tmp_path):
     flags = [f"--{name}={text}" for name in ("data", "eval_data", "test_data")]
     assert smoke("language_modeling", tmp_path, *flags)["finished"]
     assert (tmp_path / "table1.md").read_text().count("\n") == 2 + 3
+    assert (tmp_path / "language_modeling.png").exists()
     assert "On the slice" in (tmp_path / "table6.md").read_text()
 
 

@@ -1,0 +1,106 @@
+"""Layouts, orders and kinds of supervision on the paper's own form of composition.
+
+A layout is spelt with F for a full layer and R for a recurrent one, which is Taylor attention.
+"""
+
+from typing import Any, NamedTuple
+
+from absl import flags
+from etils import epath
+
+from based_jax.sweeps.plots import draw_bars, draw_curves
+from based_jax.sweeps.rows import Row
+from based_jax.sweeps.runner import Point, Sweep
+from based_jax.system import plotting
+from based_jax.tasks import Composition
+from experiments.fitting import fitted
+
+
+class Scale(NamedTuple):
+    size: int
+    most_steps: int
+    changes: list[str]
+    rates: list[float]
+    seeds: list[int]
+
+
+SCALES = {
+    "smoke": Scale(2, 1, ["model.width=8", "train.steps=2", "examples.test_count=4"], [3e-3], [0]),
+    "brief": Scale(4, 3, ["train.steps=2000", "examples.test_count=512"], [3e-3], [0, 1, 2]),
+    "paper": Scale(
+        16,
+        4,
+        [
+            "model.width=256",
+            "model.init_scale=3",
+            "train.steps=50_000",
+            "train.batch_size=256",
+            "train.eval_every=1000",
+        ],
+        [3e-4, 1e-3, 3e-3],
+        [0, 1, 2],
+    ),
+}
+KINDS = {"F": "attention", "R": "taylor"}
+# At L = 2, where three full layers are proved to suffice.
+STAND_INS = ["RRR", "F", "FRR", "FF", "FFRR", "FFF"]
+PLACEMENTS = ["FFRR", "FRFR", "RRFF"]
+VARIANTS: dict[str, dict[str, Any]] = {
+    "answer alone": {"supervision": "final"},
+    "intermediate labels": {},
+    "reversed order": {"order": "reversed"},
+    "chain of thought": {"supervision": "chain"},
+}
+VARIED_LAYOUTS = ["RRR", "FF"]
+
+
+def plan(values: flags.FlagValues) -> Sweep:
+    scale = SCALES.get(values.scale, SCALES["brief"])
+
+    def point(
+        question: str, layout: str, steps: int = 2, variant: str = "intermediate labels"
+    ) -> Point:
+        settings: Any = {"supervision": "intermediate"} | VARIANTS[variant]
+        task = Composition(steps, scale.size, **settings)
+        labels = {"question": question, "layout": layout, "steps": steps, "variant": variant}
+        return Point(labels, fitted("composition", scale.changes, task, [KINDS[c] for c in layout]))
+
+    points = [
+        point("depth", "F" * full, steps)
+        for steps in range(1, scale.most_steps + 1)
+        for full in range(1, steps + 2)
+    ]
+    if values.scale != "smoke":
+        points += [point("stand-ins", layout) for layout in STAND_INS]
+        points += [point("placement", layout) for layout in PLACEMENTS]
+        points += [point("prompt", x, variant=name) for x in VARIED_LAYOUTS for name in VARIANTS]
+    else:
+        points += [point("prompt", "R", variant="chain of thought")]
+    return Sweep(points, scale.rates, scale.seeds)
+
+
+def draw(rows: list[Row], workdir: epath.Path) -> None:
+    figure, (depth, *others) = plotting.new_figure(4, columns=2)
+
+    def asking(question: str) -> list[Row]:
+        return [row for row in rows if row["point"]["question"] == question]
+
+    def steps(row: Row) -> str:
+        return f"L = {row['point']['steps']}"
+
+    draw_curves(depth, asking("depth"), steps, lambda row: len(row["layers"]))
+    depth.set(xlabel="full layers", ylabel="test accuracy", ylim=(0, 1.03))
+    depth.set(
+        title="Steps against depth", xticks=sorted({len(r["layers"]) for r in asking("depth")})
+    )
+    depth.legend()
+    titles = {
+        "stand-ins": "Recurrent layers (R) for full ones (F), L = 2",
+        "placement": "Where the full layers sit, L = 2",
+        "prompt": "Order and supervision, L = 2",
+    }
+    for axes, (question, title) in zip(others, titles.items(), strict=True):
+        name = "{layout}, {variant}" if question == "prompt" else "{layout}"
+        draw_bars(axes, asking(question), lambda row: name.format(**row["point"]))  # noqa: B023
+        axes.set(xlabel="test accuracy", xlim=(0, 1.03), title=title)
+    plotting.save_figure(figure, workdir / "hierarchy.png")
