@@ -172,8 +172,9 @@ class Sweep:
             start = time.perf_counter()
             runs = [(trainer.serving(config), ledger.open_data(config)) for config in group]
             notes: Row = {"contents": ledger.contents(group[0], runs[0][1])}
-            racing = self.fair and group[0].train.seed == self.seeds[0]
-            leader = (racing and fairness.leader(self._search(point, ledger).values())) or {}
+            leader = (self.fair and fairness.leader(self._search(point, ledger).values())) or {}
+            if leader and group[0].train.seed != self.seeds[0]:
+                leader = leader | {"curve": stopping.as_example(leader["curve"])}
             if together:
                 ends = train_together(runs, leader.get("curve", ()))
             else:

@@ -1,6 +1,7 @@
 """When a run ends. That follows from its validation scores alone, so a resumed run agrees."""
 
 import math
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -49,9 +50,16 @@ def ending(curve: Curve, config: Config, leader: Curve = ()) -> Ending:
             best = _best(curve, step)
             if _best(leader, step / 2) - best > gain:
                 return Ending("behind", step, step)
-            if step >= settings.min_steps and best - _best(curve, step / 2) < gain:
+            flat = step >= settings.min_steps and best - _best(curve, step / 2) < gain
+            # Recall is learned suddenly, so a flat run far below its rival may only be waiting.
+            if flat and not 0 <= best < _best(leader, math.inf) / 2:
                 found = Ending("levelled", step, step + step // 4)
     return found
+
+
+def as_example(curve: Curve) -> Curve:
+    """A leader that shows what score is possible, and that no run can fall behind."""
+    return [(sys.maxsize, score) for _, score in curve]
 
 
 def curve_of(rows: Iterable[Row]) -> Curve:

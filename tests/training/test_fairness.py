@@ -39,6 +39,7 @@ def limited(*changes):
         (lambda s: s / 3000, lambda s: s / 1000, [], ("behind", 200, 200)),
         (lambda s: s / 3000, lambda s: s / 1000, ["train.min_steps=600"], ("behind", 300, 300)),
         (lambda s: 0.5, lambda s: 0.5, ["train.min_steps=600"], ("levelled", 600, 750)),
+        (lambda s: 0.1, lambda s: 0.1 + 0.8 * (s > 600), [], ("cap", 1000, 1000)),  # Waiting.
     ],
 )
 def test_how_a_run_ends(score, leader, changes, expected):
@@ -157,3 +158,10 @@ def test_a_long_curve_reaches_the_other_hosts_whole(monkeypatch):
     monkeypatch.setattr(hosts.multihost_utils, "process_allgather", lambda mine: [mine, mine])
     curve = [[step, step / 997] for step in range(500)]
     assert hosts.from_first(lambda: curve) == curve
+
+
+@pytest.mark.parametrize(("score", "why"), [(0.3, "cap"), (0.5, "levelled"), (-3, "levelled")])
+def test_a_later_seed_is_not_level_far_below_the_first(score, why):
+    first = stopping.as_example([(100, 0.9 if score > 0 else -1)])
+    curve = [(step, score) for step in range(100, 1001, 100)]
+    assert stopping.ending(curve, limited(), first).why == why
