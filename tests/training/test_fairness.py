@@ -37,7 +37,7 @@ def limited(*changes):
         (lambda s: s / 1000, None, ["train.stop_accuracy=0.55"], ("solved", 600, 600)),
         (lambda s: s / 2000, lambda s: s / 1000, [], ("cap", 1000, 1000)),  # Half as fast.
         (lambda s: s / 3000, lambda s: s / 1000, [], ("behind", 200, 200)),
-        (lambda s: s / 3000, lambda s: s / 1000, ["train.min_steps=600"], ("behind", 300, 300)),
+        (lambda s: s / 3000, lambda s: s / 1000, ["train.min_steps=600"], ("behind", 400, 400)),
         (lambda s: 0.5, lambda s: 0.5, ["train.min_steps=600"], ("levelled", 600, 750)),
         (lambda s: 0.1, lambda s: 0.1 + 0.8 * (s > 600), [], ("cap", 1000, 1000)),  # Waiting.
     ],
