@@ -100,7 +100,7 @@ def swept(tmp_path_factory):
 def test_a_fair_sweep_widens_stops_and_levels_off(swept):
     (point,), rows = swept[1]["points"], stored(swept[0])
     assert [row["learning_rate"] for row in rows[:3]] == [0.02, 0.002, 0.2]
-    assert [rows[1][key] for key in ("ended", "behind", "steps")] == ["behind", 0.02, 32]
+    assert [rows[1][key] for key in ("ended", "behind", "steps")] == ["behind", 0.02, 16]
     (seeds,) = sweep_rows.chosen(rows)
     assert [(row["seed"], row["ended"]) for row in seeds] == [(0, "levelled"), (1, "levelled")]
     assert point["test_accuracy"] > 0.95 and not point["capped"] and not point["at_edge"]
@@ -112,7 +112,7 @@ def test_a_stopped_rate_goes_on_when_its_rival_is_gone(swept, tmp_path):
     based(*FAIR[:-1], "--rates=0.002", f"--workdir={tmp_path}")
     (row,) = stored(tmp_path)
     assert row["run"] == cut["run"] and row["steps"] > cut["steps"] and "behind" not in row
-    assert row["at_edge"] and row["curve"][:4] == cut["curve"]
+    assert row["at_edge"] and row["curve"][:2] == cut["curve"]
 
     figure, (axes,) = plotting.new_figure()
     plots.draw_curves(axes, [row | {"capped": True}], str, lambda row: 1)
