@@ -81,10 +81,13 @@ def best_rate(rows: list[Row]) -> float:
     seeds = set.intersection(*map(set, by_rate.values()))
 
     def merit(rate: float) -> tuple[float, ...]:
-        scores = [by_rate[rate][seed]["validation"] or {} for seed in seeds]
+        runs = [by_rate[rate][seed] for seed in seeds]
+        scores = [run["validation"] or {} for run in runs]
         losses = [math.inf if s.get("loss") is None else s["loss"] for s in scores]
-        whole = all("behind" not in by_rate[rate][seed] for seed in seeds)
-        return whole, sum(s.get("accuracy", 0) for s in scores), -sum(losses), -rate
+        whole = all("behind" not in run for run in runs)
+        # Runs that stop at the same accuracy differ in their scores only by chance.
+        wait = sum(run["steps"] if run.get("ended") == "solved" else math.inf for run in runs)
+        return whole, -wait, sum(s.get("accuracy", 0) for s in scores), -sum(losses), -rate
 
     return max(by_rate, key=merit)
 

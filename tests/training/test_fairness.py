@@ -53,6 +53,7 @@ def searched(given, score, ended="levelled"):
     while due := [r for r, row in fairness.search(given, rows.get).items() if row is None]:
         rows[due[0]] = {"point": {}, "learning_rate": due[0], "seed": 0, "ended": ended} | {
             "validation": {"accuracy": score(due[0]), "loss": 1},
+            "steps": 100,
         }
     return list(rows), fairness.marked(list(rows.values()))
 
@@ -66,6 +67,16 @@ def test_the_search_brackets_a_peak_within_its_reach(seed):
     assert min(tried) < best < max(tried) and abs(math.log2(best / peak)) < 0.51
     assert not rows[0]["at_edge"] and not rows[0]["capped"]
     assert sum(rate not in given for rate in tried if rate > 2.01 * max(best, *given)) == 0
+
+
+def test_of_the_rates_that_solve_a_task_the_soonest_is_best():
+    ends = {1: ("solved", 900, 0.999), 2: ("solved", 300, 0.995), 4: ("levelled", 200, 0.9)}
+    rows = [
+        {"learning_rate": rate, "seed": 0, "ended": why, "steps": steps}
+        | {"validation": {"accuracy": accuracy}}
+        for rate, (why, steps, accuracy) in ends.items()
+    ]
+    assert sweep_rows.best_rate(rows) == 2
 
 
 def test_a_search_that_runs_out_is_marked_and_one_that_solves_the_task_is_not():
