@@ -42,10 +42,10 @@ KINDS = {"F": "attention", "R": "memory"}
 SMALL, MEDIUM, LARGE = (RoundedMemoryConfig(*x) for x in [(1, 1, 2), (2, 2, 4), (12, 4, 8)])
 QUESTIONS = {
     "depth": [("FFF", SMALL), ("FF", SMALL), ("F", SMALL)],
-    "stand-ins": [("FRR", SMALL), ("FRRRR", SMALL), ("RRR", SMALL)],
+    "stand-ins": [("FRR", SMALL), ("RRR", SMALL)],
     "placement": [("FRFR", SMALL), ("RRF", SMALL)],
-    "state": [("FRR", MEDIUM), ("FRR", LARGE), ("RRR", LARGE)],
-    "control": [("FRR", SMALL), ("RRR", SMALL)],
+    "state": [("FRR", LARGE), ("RRR", MEDIUM), ("RRR", LARGE)],
+    "control": [("RRR", SMALL)],
 }
 TITLES = {
     "depth": "Full layers alone",

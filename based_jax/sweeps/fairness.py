@@ -1,12 +1,13 @@
 """The fair protocol: which rates a point tries, and which results it cannot vouch for."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 from based_jax.config.schema import Config
 from based_jax.sweeps.rows import Row, best_rate, by_point
 
-EXTRA_RATES, LONE_RATE_STEP = 6, 2
+EXTRA_RATES, LONE_RATE_STEP, TIE = 6, 2, 0.005
 STOP_GAIN, EVALUATIONS, GRACE = 0.01, 40, 8
 
 
@@ -37,8 +38,8 @@ def search(
     rates = sorted(grid, key=lambda rate: abs(grid.index(rate) - len(grid) / 2 + 0.25))
     found = {rate: standing(rate) for rate in rates}
     while all(found.values()) and len(rates) < len(given) + EXTRA_RATES:
-        best = best_rate(list(filter(None, found.values())))
-        if min(rates) < best < max(rates) or (rate := _beyond(best, sorted(rates))) in rates:
+        rows = list(filter(None, found.values()))
+        if not _at_edge(rows) or (rate := _beyond(best_rate(rows), sorted(rates))) in rates:
             break
         rates.append(rate)
         found[rate] = standing(rate)
@@ -56,12 +57,29 @@ def marked(rows: list[Row]) -> list[Row]:
     marks: dict[int, Row] = {}
     for group in by_point(rows):
         if any("ended" in row for row in group):
-            rate, rates = best_rate(group), [row["learning_rate"] for row in group]
+            rate = best_rate(group)
             ends = {row.get("ended") for row in group if row["learning_rate"] == rate}
             # No other rate can improve on one that solves the task with every seed.
-            at_edge = rate in (min(rates), max(rates)) and ends != {"solved"}
+            at_edge = _at_edge(group) and ends != {"solved"}
             marks |= dict.fromkeys(map(id, group), {"capped": "cap" in ends, "at_edge": at_edge})
     return [row | marks.get(id(row), {}) for row in rows]
+
+
+def _at_edge(rows: list[Row]) -> bool:
+    """Whether the best rate is the highest or the lowest, and no inner one is level with it."""
+    best, rates = best_rate(rows), [row["learning_rate"] for row in rows]
+    if min(rates) < best < max(rates):
+        return False
+    scores = {(row["learning_rate"], row["seed"]): _score(row) for row in rows}
+    return not any(
+        min(rates) < rate < max(rates) and score > scores.get((best, seed), math.inf) - TIE
+        for (rate, seed), score in scores.items()
+    )
+
+
+def _score(row: Row) -> float:
+    scores = row["validation"] or {}
+    return -math.inf if scores.get("loss") is None else scores.get("accuracy", -scores["loss"])
 
 
 def _beyond(edge: float, grid: list[float]) -> float:

@@ -79,6 +79,11 @@ def test_of_the_rates_that_solve_a_task_the_soonest_is_best():
     assert sweep_rows.best_rate(rows) == 2
 
 
+def test_a_search_does_not_follow_noise_along_a_plateau():
+    tried, rows = searched([1, 3], lambda rate: 0.5 + 1e-4 * rate)
+    assert tried == [3, 1, 9] and not rows[0]["at_edge"]
+
+
 def test_a_search_that_runs_out_is_marked_and_one_that_solves_the_task_is_not():
     tried, rows = searched([1, 3], lambda rate: rate, ended="cap")
     assert tried == [3, 1, 9, 27, 81, 243, 729, 2190]
