@@ -23,9 +23,8 @@ class CheckpointFiles:
         self.on_hub = not self.folder.exists() and hub.is_hub_id(self.source)
         self._download = functools.cache(functools.partial(hub.download, self.source))
         if not self.on_hub and not self.folder.is_dir():
-            raise UserError(
-                f"no checkpoint at {source}; give a run's folder, a model's folder or a hub id"
-            )
+            mend = "give a run's folder, a model's folder or a hub id"
+            raise storage.missing("no checkpoint at", source, mend)
 
     def find(self, name: str) -> epath.Path | None:
         if self.on_hub:

@@ -1,5 +1,6 @@
 """The `based` command. Each subcommand is a module with `define_flags` and `run`."""
 
+import difflib
 import importlib
 import sys
 from collections.abc import Sequence
@@ -30,7 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("usage: based COMMAND [flags]\n", *lines, "\nSee based COMMAND --help.", sep="\n")
         return 0
     if name not in COMMANDS:
-        return fail("based", f"unknown command {name!r}; use one of {', '.join(COMMANDS)}")
+        close = difflib.get_close_matches(name, COMMANDS, n=1)
+        mend = f"did you mean {close[0]}?" if close else f"use one of {', '.join(COMMANDS)}"
+        return fail("based", f"unknown command {name!r}; {mend}")
     module, summary = COMMANDS[name]
     command = importlib.import_module(f"based_jax.cli.{module}")
     operand = getattr(command, "OPERAND", None)

@@ -28,7 +28,10 @@ def load_config(source: str | os.PathLike, overrides: Sequence[str] = ()) -> Con
     presets = preset_paths()
     path = storage.resolve(presets.get(os.fspath(source), source))
     if not path.exists() or path.is_dir():
-        raise UserError(f"no config {source}; give a YAML file or one of {', '.join(presets)}")
+        if close := difflib.get_close_matches(os.fspath(source), presets, n=1, cutoff=0.8):
+            raise UserError(f"no config {source}; did you mean the preset {close[0]}?")
+        mend = f"give a YAML file or one of {', '.join(presets)}"
+        raise storage.missing("no config", source, mend)
     with path.open("rb") as file:
         fields = yaml_text.parse_yaml(file.read(yaml_text.MAX_BYTES + 1), source)  # type: ignore
     if not isinstance(fields, dict):

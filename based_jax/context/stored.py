@@ -71,7 +71,7 @@ def claim(path: str | os.PathLike) -> None:
 def read(path: str | os.PathLike, reader: Reader) -> tuple[Place, str | None]:
     """Fills a new `reader`, and gives the place and the fingerprint of its tokenizer."""
     if not (file := storage.resolve(path)).exists() or file.is_dir():
-        raise UserError(f"no saved context at {path}; check the path")
+        raise storage.missing("no saved context at", path)
     note = _note(opened := Safetensors(file))
     storage.check_format(note, path, FORMAT, FORMAT_VERSION)
     if note.get("seal") != storage.seal(note, "seal"):

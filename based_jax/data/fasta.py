@@ -11,6 +11,7 @@ from etils import epath
 
 from based_jax.data.text_files import HEADER_WITHIN, Progress, no_progress, numbered_lines
 from based_jax.data.tokenizers import NOT_DNA
+from based_jax.system import storage
 from pallas_kernels.errors import UserError
 
 SUFFIXES = ("fa", "fasta", "fna", "fas")
@@ -30,7 +31,7 @@ class Regions:
 
     def __init__(self, path: epath.Path, split: str | None = None) -> None:
         if path.is_dir() or not path.exists():
-            raise UserError(f"no BED file {path}; check the path")
+            raise storage.missing("no BED file", path)
         self.path, self.intervals = path, collections.defaultdict[str, list[Interval]](list)
         splits, self.left_out = set(), 0
         for number, cells in _bed_rows(path):

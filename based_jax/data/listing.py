@@ -68,7 +68,7 @@ def _search(
 ) -> list[epath.Path]:
     root, matches = _glob(path)
     if not matches:
-        raise UserError(f"no data at {pattern}; check the path")
+        raise storage.missing("no data at", pattern)
     search = _Search(output)
     reached = (match for match in matches if search.reaches(root, match))
     # `**` matches a folder and also all that is in it.

@@ -14,6 +14,7 @@ from etils import epath
 
 from based_jax.data.binary_files import HEAD_BYTES, refuse_known_kind
 from based_jax.data.bucket_reads import naming_failures
+from based_jax.system import storage
 from pallas_kernels.errors import UserError
 
 if sys.version_info >= (3, 14):
@@ -118,7 +119,7 @@ def _byte_blocks(path: epath.Path, progress: Progress) -> Any:
     if path.is_dir():
         raise UserError(f"{path} is a folder; give a file")
     if not path.exists():
-        raise UserError(f"no file {path}; check the path")
+        raise storage.missing("no file", path)
     with path.open("rb") as opened:
         file: Any = opened
         magic, done = file.read(4), 0

@@ -230,7 +230,8 @@ def open_tokenizer(name: str | epath.Path, find: Finder | None = None) -> Tokeni
     if path is not None and path.is_dir():
         path /= FILE_NAME
     if path is None or not path.exists():
-        raise UserError(f"no tokenizer {name}; use {', '.join(BUILTIN)}, gpt2 or a {FILE_NAME}")
+        mend = f"use {', '.join(BUILTIN)}, gpt2 or a {FILE_NAME}"
+        raise storage.missing("no tokenizer", name, mend)
     definition = whole_text(path)
     try:
         builtin = BUILTIN.get(json.loads(definition).get("builtin"))

@@ -85,7 +85,7 @@ def _check_output(path: epath.Path) -> None:
 def _read(path: epath.Path) -> tuple[str, list[rows.Row]]:
     """Only JSON is read, so a user's mixer need not be importable."""
     if not path.exists():
-        raise UserError(f"there is no {path}; give the folder of a run or of a sweep")
+        raise storage.missing("there is no", path, "give the folder of a run or of a sweep")
     if not path.is_dir():
         is_sweep = path.name.startswith(ROWS) or own_files.declares(path, "sweep row")
         is_sweep |= path.suffix != ".jsonl"  # Compressed rows; anything else is refused there.

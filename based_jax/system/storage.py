@@ -1,8 +1,10 @@
 """Files that appear whole or not at all, on a disk or in object storage."""
 
+import difflib
 import json
 import math
 import os
+import pathlib
 import sys
 import zlib
 from typing import Any
@@ -52,6 +54,22 @@ def children(folder: epath.Path) -> list[epath.Path]:
         return sorted(folder.iterdir())
     except FileNotFoundError:
         return []
+
+
+def did_you_mean(path: str | os.PathLike) -> str:
+    """A question that names the local path nearest to a missing one, or else nothing."""
+    absent = os.path.expanduser(path).rstrip("/")
+    if is_remote(path) or os.path.exists(absent):
+        return ""
+    while (folder := os.path.dirname(absent)) and not os.path.exists(folder):
+        absent = folder
+    names = [p.name for p in pathlib.Path(folder).glob("*")]
+    close = difflib.get_close_matches(os.path.basename(absent), names, n=1, cutoff=0.7)
+    return f"did you mean {os.path.join(folder, close[0])}?" if close else ""
+
+
+def missing(what: str, path: str | os.PathLike, mend: str = "check the path") -> UserError:
+    return UserError(f"{what} {path}; {did_you_mean(path) or mend}")
 
 
 def files_under(folder: epath.Path) -> list[epath.Path]:

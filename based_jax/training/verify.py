@@ -28,7 +28,8 @@ def verify(path: epath.Path) -> tuple[str, list[Finding]]:
         and storage.is_manifest(path / run_folder.MANIFEST, run_folder.FORMAT)
     ):
         return "run", list(_check_run(run_folder.RunFolder(path), names))
-    raise UserError(f"{path} is not the folder of a token store or of a run; check the path")
+    mend = storage.did_you_mean(path) or "check the path"
+    raise UserError(f"{path} is not the folder of a token store or of a run; {mend}")
 
 
 def _check_store(path: epath.Path, names: set[str]) -> list[Finding]:

@@ -7,6 +7,7 @@ from typing import Any
 from etils import epath
 
 from based_jax.data.records import json_records
+from based_jax.system import storage
 from pallas_kernels.errors import UserError
 
 Document = dict[str, Any]
@@ -50,7 +51,7 @@ def _named_for(task: str, folder: epath.Path) -> dict[epath.Path, str]:
 
 def _documents(task: str, path: epath.Path) -> list[Document]:
     if not path.exists():
-        raise UserError(f"no file {path} for {task}; check the path")
+        raise storage.missing(f"for {task}, no file", path)
     documents: list[Document] = []
     for number, record in json_records(path):
         try:
