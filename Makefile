@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 ON_OLDEST_PYTHON ?= tests/test_formats.py tests/test_fuzz.py tests/config \
 	tests/data/test_saved_files.py tests/pretrained/test_golden.py
 
-.PHONY: demo install test test-slow test-sharded test-bucket test-compilers test-oldest-compilers test-wheel test-peers lint
+.PHONY: demo install test test-slow test-sharded test-bucket test-compilers test-oldest-compilers test-wheel test-peers test-notebooks lint reference site
 
 demo: install
 	$(BIN)/based train --config=demo --workdir=runs/demo
@@ -71,6 +71,17 @@ test-peers: $(UV)
 	$(UV) pip install --quiet --python .venv-peers -e . transformers==5.27.1 einops pytest
 	$(UV) pip install --quiet --python .venv-peers --no-deps --target .venv-peers/fla fla-core==0.6.2
 	FLA_ROOT=.venv-peers/fla .venv-peers/bin/pytest -m peers tests/peers
+
+reference: install
+	$(BIN)/python -m docs.tools.reference
+
+# Writes build/site, and fails on a broken link.
+site: $(UV)
+	$(UV) tool run --quiet --python "$(PYTHON)" --with mkdocs-material==9.8.3 mkdocs@1.6.1 build
+
+test-notebooks: install
+	UV_PROJECT_ENVIRONMENT=$(VENV) $(UV) run --quiet --no-sync --with nbclient==0.11.0,ipykernel==7.4.0 \
+		jupyter execute notebooks/*.ipynb
 
 lint: install
 	$(BIN)/ruff check

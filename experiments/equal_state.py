@@ -6,7 +6,7 @@ import numpy as np
 from absl import flags
 from etils import epath
 
-from based_jax.sweeps.plots import MARKERS, draw_curves
+from based_jax.sweeps.plots import MARKERS, draw_bars, draw_curves
 from based_jax.sweeps.rows import Row, chosen, spread
 from based_jax.sweeps.runner import Sweep
 from based_jax.system import plotting
@@ -29,10 +29,15 @@ def plan(values: flags.FlagValues) -> Sweep:
 
 def draw(rows: list[Row], workdir: epath.Path) -> None:
     figure, (frontier, errors, reach) = plotting.new_figure(3)
-    draw_curves(frontier, rows, recall.model_name, lambda row: row["state_bytes"])
-    frontier.set(xlabel="measured state (bytes)", ylabel="test accuracy", ylim=(0, 1.03))
+    if len(chosen(rows)) > len(set(map(recall.model_name, rows))):
+        draw_curves(frontier, rows, recall.model_name, lambda row: row["state_bytes"])
+        frontier.set(xlabel="measured state (bytes)", ylabel="test accuracy", ylim=(0, 1.03))
+    else:
+        draw_bars(frontier, rows, recall.model_name)
+        frontier.set(xlabel="test accuracy", xlim=(0, 1.05))
     frontier.set(title=recall.describe_sets(rows[0]))
-    frontier.legend()
+    if frontier.get_legend_handles_labels()[0]:
+        frontier.legend()
 
     by_state = sorted(chosen(rows), key=lambda seeds: seeds[0]["state_bytes"])
     largest = {recall.model_name(seeds[0]): seeds for seeds in by_state}

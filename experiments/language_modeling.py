@@ -47,6 +47,7 @@ class Scale(NamedTuple):
     indents: Sequence[int] = ()
     threshold: int | None = None
     qk_norm: bool = False
+    full_heads: int | None = None
 
 
 _SMALL = [
@@ -82,7 +83,9 @@ SCALES = {
         rates=[4e-3, 8e-3, 16e-3],
         indents=[2, 4, 8, 3, 7, 11],
         threshold=1000,
+        # With these the Transformer learns to copy within so short a run.
         qk_norm=True,
+        full_heads=4,
     ),
     "paper": Scale([], (64, 128), None, [1111]),
 }
@@ -143,7 +146,7 @@ def rivals(model: ModelConfig, scale: Scale) -> dict[str, ModelConfig]:
             load_config(f"{name}_360m").model for name in ("transformer", "mamba")
         )
         return {"BASED": ours, "Transformer++": transformer, "Mamba": mamba}
-    heads = ours.mixers["window"].heads
+    heads = scale.full_heads or ours.mixers["window"].heads
     full = mixers.AttentionConfig(heads, rotary_fraction=0.5, qk_norm=scale.qk_norm)
     transformer = dataclasses.replace(ours, layers=("attention",), mixers={"attention": full})
     mamba = dataclasses.replace(ours, layers=("mamba",), mixers={}, mlp="none")

@@ -24,7 +24,7 @@ RULES: dict[str, Callable[[int], Any]] = {
     "log-linear": lambda dim: mixers.LogLinearConfig(1, dim, taps=1),
 }
 WIDTH = {"smoke": 32, "brief": 32, "laptop": 32, "paper": 64}
-TAYLOR_DIMS = {"smoke": [4], "brief": [4, 6, 8], "laptop": [4, 8], "paper": [8, 16, 24]}
+TAYLOR_DIMS = {"smoke": [4], "brief": [4, 6, 8], "laptop": [8], "paper": [8, 16, 24]}
 
 
 def gated(scale: str) -> list[str]:

@@ -1,12 +1,19 @@
-"""The manual's Python examples run, and its links lead somewhere."""
+"""The manual's examples run, its reference is current, and its links lead somewhere."""
 
 import pathlib
 import re
+import shlex
+import shutil
 
 import pytest
 
+from based_jax.cli.main import main
+from docs.tools import reference
+from tests.cli.commands import based, write_text
+from tests.pretrained.test_llama_and_export import llama, tensors  # noqa: F401
+
 ROOT = pathlib.Path(__file__).parent.parent
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def run_examples(page, folder):
@@ -23,6 +30,7 @@ def run_examples(page, folder):
 @pytest.mark.parametrize(
     "name",
     [
+        pytest.param("../README.md", marks=pytest.mark.slow),
         "models.md",
         "sweeps.md",
         "hierarchy.md",
@@ -39,6 +47,51 @@ def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(tmp_path)
     run_examples(ROOT / "docs" / name, tmp_path)
+
+
+def commands(text):
+    """The arguments of each `based` command in a page's shell blocks."""
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", " ")
+    return [shlex.split(line, comments=True) for line in re.findall(r"\bbased (.*)", blocks)]
+
+
+TINY_RECIPE = "window=8 length=32 fit_tokens=64 distill_tokens=64 report.length=64 report.tokens=64"
+SMALLER = {
+    "train": "--set train.steps=2 data.length=32 train.eval_tokens=64",
+    "linearize": f"--full_layers=1 --set {TINY_RECIPE} report.documents=0 report.state_length=64",
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("train-on-text.md", marks=pytest.mark.slow),
+        pytest.param("start-from-pretrained.md", marks=pytest.mark.slow),
+        pytest.param("linearize-a-model.md", marks=pytest.mark.slow),
+        pytest.param("run-on-a-cluster.md", marks=pytest.mark.sharded),
+    ],
+)
+def test_a_guides_commands_run(name, llama, tmp_path, monkeypatch):  # noqa: F811
+    """With a tiny model in place of the hub's, and a few steps."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(write_text(tmp_path).rename("train.txt"), "valid.txt")
+    text = (ROOT / "docs" / name).read_text().replace("HuggingFaceTB/SmolLM2-135M", str(llama))
+    assert commands(text)
+    for args in commands(text):
+        assert based(*args, *SMALLER.get(args[0], "").split()).get("finished", True)
+    if "```python" in text:
+        run_examples(ROOT / "docs" / name, tmp_path)
+
+
+def test_every_command_in_the_manual_has_real_flags():
+    found = [args for page in PAGES for args in commands(page.read_text())]
+    assert len(found) > 50
+    assert not [args for args in found if main([*args, "--only_check_args"])]
+
+
+def test_the_reference_is_current():
+    stored = {page.name: page.read_text() for page in reference.FOLDER.glob("*.md")}
+    assert stored == reference.pages(), "run `make reference`"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -59,6 +59,8 @@ class Recipe:
         train: patterns of weights that distillation trains in full, such as `blocks.*.mixer`.
         checkpoint_every: steps between checkpoints.
         seed: fixes the order of the data, the adapters and the probes.
+        mesh: the devices, with the keys of a run's `mesh`.
+        report: what is measured at the end.
     """
 
     full_layers: int

@@ -11,7 +11,7 @@ from based_jax.sweeps.rows import BUDGET_LABELS, Row, chosen, headline, spread
 from based_jax.system import plotting
 
 SWEEP_PLOT = "sweep.png"
-MARKERS = "osD^vP*X"
+MARKERS = "osD^vP*X<>"
 # The key in a row, the outline around its point, and what that means.
 DOUBTS = {
     "capped": ("o", "still learning at the cap"),
