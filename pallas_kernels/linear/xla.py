@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.core.derivatives import with_backward
+from pallas_kernels.core.dispatch import target_chip
 from pallas_kernels.core.gradients import sealed
 from pallas_kernels.core.layout import materialised, pad_time
 from pallas_kernels.core.precision import einsum_for
@@ -20,6 +21,8 @@ from pallas_kernels.linear import chunk as algebra
 from pallas_kernels.linear.scalars import Scalars
 
 CHUNK = 64
+# Gates on each channel pass over a chunk once for each halving of it, which bounds a CPU.
+CPU_CHANNEL_CHUNK = 16
 TILES = [{"chunk": size} for size in (32, 64, 128)]
 
 
@@ -37,10 +40,12 @@ def attend(
     strength: jax.Array | None,
     *,
     interpret: bool = False,
-    chunk: int = CHUNK,
+    chunk: int | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """See `reference.attend`."""
     length = q.shape[1]
+    if chunk is None:
+        chunk = CPU_CHANNEL_CHUNK if gate.ndim == 4 and target_chip().platform == "cpu" else CHUNK
     count = -(-length // chunk)
     chunk = -(-length // count)
     if gate.ndim == 4:
