@@ -20,6 +20,7 @@ from tests.training.small_runs import arrays, changed, stored_names
 STORED = pathlib.Path(__file__).parent / "formats" / "v1"
 PROMPT = np.array([list(b"the quick brown fox")])
 SWEEP = ["sweep", "--config=sweep.yaml", "--vary=model.width=8,16", "--workdir=sweep"]
+LINEARIZE = ["linearize", "--flagfile=linearize.flags", "--workdir=cut_linearization"]
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +85,14 @@ def test_an_unfinished_sweep_goes_on_from_its_checkpoint(stored, capfd):
     assert got["test"]["loss"] == pytest.approx(want["test"]["loss"], rel=1e-5)
 
 
+@pytest.mark.slow
+def test_an_unfinished_linearisation_goes_on_from_its_checkpoint(capfd):
+    assert based(*LINEARIZE)["order"] == [0, 1]
+    assert "Resuming from step 1" in capfd.readouterr().err
+    logits, _ = based_jax.load("cut_linearization")(PROMPT)
+    np.testing.assert_allclose(logits[0, -1], np.load("linearization_logits.npy"), atol=1e-4)
+
+
 def test_every_mixer_task_and_preset_keeps_its_run_id(stored):
     want = json.loads((stored / "run_ids.json").read_text())
     configs = {case: based_jax.load_config(case.split()[0], case.split()[1:]) for case in want}
@@ -99,6 +108,7 @@ def test_every_mixer_task_and_preset_keeps_its_run_id(stored):
         ("store/tokens.json", ["train", "--config=run/config.yaml", "--workdir=new"]),
         ("store/tokens.json", ["prepare", "--input=text.jsonl", "--output=store"]),
         ("sweep/rows/*.json", SWEEP),
+        ("cut_linearization/linearization.json", LINEARIZE),
     ],
 )
 def test_a_newer_format_is_refused_and_left_alone(pattern, command, stored):
