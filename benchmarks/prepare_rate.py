@@ -17,6 +17,7 @@ from etils import epath
 from based_jax.data import prepare, tokenizers
 from based_jax.system import runtime
 from experiments import program
+from pallas_kernels.errors import UserError
 
 MEGABYTES = {"smoke": [1], "laptop": [50, 500], "paper": [500, 5000]}
 RECORD_CHARACTERS, LIBRARY_BATCH = 4096, 1024
@@ -31,6 +32,8 @@ def measure(data: str, tokenizer_name: str, megabytes: int, suffix: str, workdir
     """Runs in a process of its own, so that the peak memory is this case's."""
     runtime.configure()
     text, tokenizer = epath.Path(data).read_text(), tokenizers.open_tokenizer(tokenizer_name)
+    if not text:
+        raise UserError(f"{data} is empty; give a file with text")
     records = [text[i : i + RECORD_CHARACTERS] for i in range(0, len(text), RECORD_CHARACTERS)]
     copies = -(-megabytes * 10**6 // len(text.encode()))
     with tempfile.TemporaryDirectory(dir=workdir) as folder:

@@ -1,6 +1,5 @@
 """Trains a small BASED on your text, beside a Kneser-Ney bigram model on the same tokens."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -43,11 +42,11 @@ def bigram_loss(train: np.ndarray, held_out: np.ndarray, vocab_size: int, eos_id
 def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     preset, overrides = SCALES[values.scale]
     config = load_config(preset, [*overrides, "train.eval_tokens=null"])
-    data = dataclasses.replace(config.data, train=(values.data,), eval=(values.eval_data,))
-    result = train(dataclasses.replace(config, data=data), workdir / "run").metrics
+    outcome = train(config, workdir / "run", data=values.data, eval_data=values.eval_data)
+    result = program.finished(outcome).metrics
 
     tokenizer = load_tokenizer(workdir / "run")
-    sources = (open_source(paths, tokenizer) for paths in (data.train, data.eval))
+    sources = (open_source([path], tokenizer) for path in (values.data, values.eval_data))
     seen, held_out = (source.tokens(0, len(source)) for source in sources)
     losses = {
         "BASED": result["eval_loss"],

@@ -7,6 +7,7 @@ import collections
 import hashlib
 import json
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -29,10 +30,13 @@ def define_flags(values: flags.FlagValues) -> None:
 def read(package: str, suffix: str) -> dict[str, str]:
     try:
         with zipfile.ZipFile(package) as archive:
-            names = [name for name in archive.namelist() if name.endswith(suffix)]
-            return {name: archive.read(name).decode(errors="replace") for name in names}
+            # macOS adds a `._` file of metadata for each real one.
+            names = [n for n in archive.namelist() if n.endswith(suffix) and "/._" not in f"/{n}"]
+            return {name: archive.read(name).decode("utf-8-sig", "replace") for name in names}
     except zipfile.BadZipFile:
         raise UserError(f"{package} is neither a wheel nor a zip file; give one") from None
+    except (RuntimeError, zlib.error) as error:
+        raise UserError(f"cannot unpack {package} ({error}); zip it again plainly") from None
 
 
 def distinct(files: Mapping[str, str]) -> Iterator[str]:

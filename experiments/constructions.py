@@ -114,9 +114,8 @@ def recurrent_witness(workdir: epath.Path, smoke: bool) -> Row:
     task, thoughts = Evaluation(10), 8
     changes = ["model.width=8", "model.mixers.linear.feature_dim=1", "model.mlp_width=64"]
     changes += [f"train.steps={2 if smoke else 2000}"]
-    train(
-        fitted("lookup", changes, Evaluation(task.size, 1 + thoughts), ["linear"]), workdir / "run"
-    )
+    config = fitted("lookup", changes, Evaluation(task.size, 1 + thoughts), ["linear"])
+    program.finished(train(config, workdir / "run"))
     model = theory.RoundedModel(based_jax.load(workdir / "run"), 3, task.sample(1024, 0).tokens)
     tokens, labels = task.sample(4096, 1)
     right = float((model(tokens)[0][:, -1] == labels[:, -1]).mean())

@@ -3,9 +3,9 @@
 Every third layer is replaced, by a window and by Taylor attention in turn.
 """
 
-import dataclasses
 from typing import Any, NamedTuple
 
+import numpy as np
 from absl import flags
 from etils import epath
 from flax import nnx
@@ -23,6 +23,7 @@ from based_jax.model.weights import Blueprint
 from based_jax.system.mesh import MeshConfig, make_mesh
 from based_jax.training.loop import train
 from experiments import program
+from pallas_kernels.errors import UserError
 
 
 class Scale(NamedTuple):
@@ -70,13 +71,16 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     rows.append(measure("a third replaced", model))
     if not (workdir / "hybrid" / "config.json").exists():
         export(model, tokenizer, DataConfig(length=scale.length), workdir / "hybrid")
+    elif not np.array_equal(
+        model.embedding[...], based_jax.load(workdir / "hybrid").embedding[...]
+    ):
+        raise UserError(f"{workdir} was begun with another --checkpoint; use a new --workdir")
     del model
 
     settings = [f"train.steps={scale.steps}", f"train.batch_size={scale.batch_size}"]
     settings += ["optimizer.learning_rate=3e-4", f"optimizer.warmup_steps={scale.steps // 10}"]
     config = based_jax.load_config(workdir / "hybrid" / "finetune.yaml", settings)
-    data = dataclasses.replace(config.data, train=(values.data,))
-    train(dataclasses.replace(config, data=data), workdir / "run")
+    program.finished(train(config, workdir / "run", data=values.data))
     rows.append(measure("fine-tuned", based_jax.load(workdir / "run", mesh=mesh)))
     return {"fine_tuning_tokens": scale.steps * scale.batch_size * scale.length, "rows": rows}
 

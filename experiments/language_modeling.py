@@ -23,7 +23,7 @@ from based_jax.programs import options
 from based_jax.sweeps.rows import Row
 from based_jax.sweeps.runner import Point, Sweep
 from based_jax.system import storage
-from experiments import sweep_program
+from experiments import program, sweep_program
 from experiments.fitting import nearest
 from experiments.language_tables import draw
 from pallas_kernels.errors import UserError
@@ -105,7 +105,9 @@ def plan(values: flags.FlagValues) -> Sweep:
     scale, changes = SCALES[values.scale], []
     if scale.vocab_size:
         path = storage.resolve(values.workdir) / "tokenizer.json"
-        storage.write_atomically(path, first_merges(scale.vocab_size, scale.indents))
+        begun = (path.parent / "runs").exists()
+        write = storage.write_atomically if begun else program.write_input
+        write(path, first_merges(scale.vocab_size, scale.indents))
         changes = [
             f"data.tokenizer={json.dumps(str(path))}",
             f"model.vocab_size={scale.vocab_size}",

@@ -82,17 +82,13 @@ class Study:
             "overrides": settings,
         }
         outcome = based_jax.linearize(self.values.checkpoint, self.workdir / layer, **given)
-        if not outcome.metrics["finished"]:
-            raise KeyboardInterrupt
-        return outcome
+        return program.finished(outcome)
 
     def tuned(self) -> based_jax.LanguageModel:
         """The teacher, with the students' adapters, rate and batches, on the text's own labels."""
         config = based_jax.load_config(self.workdir / "window" / "distill" / "config.yaml")
         outcome = based_jax.train(config, self.workdir / "tuned", model=self.teacher)
-        if not outcome.metrics["finished"]:
-            raise KeyboardInterrupt
-        return outcome.model
+        return program.finished(outcome).model
 
     def untrained(self, name: str, kept: list[int]) -> Row:
         window = dataclasses.replace(self.recipe, layer="window").new_layer

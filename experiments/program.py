@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 from etils import epath
@@ -11,6 +11,9 @@ from based_jax.data import own_files
 from based_jax.programs.running import run_program
 from based_jax.system import storage
 from pallas_kernels.errors import UserError
+
+if TYPE_CHECKING:
+    from based_jax.training.loop import Outcome
 
 FORMAT, FORMAT_VERSION = "based-jax results", 1
 SCALES = "smoke", "laptop", "paper"
@@ -28,6 +31,13 @@ def write_input(path: epath.Path, text: str) -> None:
         storage.write_atomically(path, text)
     elif path.read_bytes() != text.encode():
         raise UserError(f"{path} is already there with other contents; use another --workdir")
+
+
+def finished(outcome: "Outcome") -> "Outcome":
+    """Stops the experiment if a signal cut this training short, since its scores would mislead."""
+    if not outcome.metrics["finished"]:
+        raise KeyboardInterrupt
+    return outcome
 
 
 def main(

@@ -85,7 +85,7 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
             OptimizerConfig(learning_rate=0.003, warmup_steps=scale.steps // 20),
             TrainConfig(steps=scale.steps, batch_size=scale.batch_size),
         )
-        train(config, workdir / middle)
+        program.finished(train(config, workdir / middle))
         losses, accuracy = score(load(workdir / middle))
         axes.plot(range(1, length), losses, label=name)
         rows.append(

@@ -19,6 +19,7 @@ from based_jax.system.mesh import make_mesh
 from based_jax.training.metrics import Work
 from based_jax.training.step import Trainer
 from experiments import program
+from pallas_kernels.errors import UserError
 
 
 def main(
@@ -50,6 +51,8 @@ def main(
             check_plot_replaceable(workdir / SWEEP_PLOT)
         if values.rows:
             rows, finished = sweep_rows.read_rows(storage.resolve(values.rows)), True
+            if not rows:
+                raise UserError(f"{values.rows} holds no rows; give a sweep's rows.jsonl")
         else:
             options.connect_hosts(values)
             if values.resume_from:

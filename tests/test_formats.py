@@ -75,7 +75,10 @@ def test_a_sweep_repeats_no_run(monkeypatch):
     assert read_rows(epath.Path("sweep/rows.jsonl")) == before and len(before) == 2
 
 
-def test_an_unfinished_sweep_goes_on_from_its_checkpoint(stored, capfd):
+@pytest.mark.parametrize("trial", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_unfinished_sweep_goes_on_from_its_checkpoint(trial, stored, capfd):
+    if trial:
+        shutil.copy("trial.json", "cut_sweep/runs/1266cb6a1147")
     want = json.loads((stored / "cut_sweep_row.json").read_text())
     flags = "--config=sweep.yaml", "--set=train.steps=6", "--rates=0.01,0.02"
     assert based("sweep", *flags, "--workdir=cut_sweep")["finished"]

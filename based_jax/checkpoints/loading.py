@@ -108,6 +108,11 @@ def load_tokenizer(source: Source) -> tokenizers.Tokenizer:
     return tokenizer
 
 
+def tokenizer_if_stored(source: Source) -> tokenizers.Tokenizer | None:
+    stored = CheckpointFiles(source).find_optional(tokenizers.FILE_NAME)
+    return load_tokenizer(source) if stored else None
+
+
 def _uses_gpt2s_tokenizer(files: CheckpointFiles) -> bool:
     """The BASED authors' checkpoints carry none, and all use that one."""
     if files.on_hub and files.find("config.json") is None:

@@ -122,7 +122,7 @@ def _typed() -> Iterator[str]:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
         try:
-            line = input()
+            line = input().removeprefix("\ufeff").removesuffix("\r")
         except (EOFError, KeyboardInterrupt):
             return
         if line.strip():

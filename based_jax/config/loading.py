@@ -36,7 +36,7 @@ def load_config(source: str | os.PathLike, overrides: Sequence[str] = ()) -> Con
         fields = yaml_text.parse_yaml(file.read(yaml_text.MAX_BYTES + 1), source)  # type: ignore
     if not isinstance(fields, dict):
         raise UserError(f"{source} must hold sections such as `model:`; see `based describe`")
-    return from_fields(Config, _overridden(_lower_keys(fields, source), overrides))
+    return with_settings(Config, _lower_keys(fields, source), overrides)
 
 
 def as_config(config: Config | str | os.PathLike, overrides: Sequence[str] = ()) -> Config:
@@ -66,7 +66,7 @@ def with_paths(config: Config, format: str | None = None, **splits: Paths) -> Co
 
 
 def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
-    return from_fields(Config, _overridden(to_fields(config), overrides))
+    return with_settings(Config, to_fields(config), overrides)
 
 
 def mesh_config(overrides: Sequence[str]) -> MeshConfig:

@@ -1,5 +1,6 @@
 """Tells our results from a user's files, so that we neither train on ours nor replace theirs."""
 
+import codecs
 import fnmatch
 import re
 from collections.abc import Iterable
@@ -74,7 +75,7 @@ def _head(path: epath.Path) -> bytes:
     if path.is_dir() or not path.exists():
         return b""
     with path.open("rb") as file:
-        return file.read(256)  # type: ignore[return-value]
+        return file.read(256).removeprefix(codecs.BOM_UTF8)  # type: ignore[return-value]
 
 
 def _in_the_way(path: epath.Path) -> UserError:

@@ -52,9 +52,11 @@ def json_records(
 
 def read_fields(path: epath.Path, fields: Fields, format: str = "auto") -> list[Any]:
     """For each record, a tuple of its place in the file and its values of `fields`."""
+    kind = text_files.suffix_of(path) if format == "auto" else format
+    if kind == "parquet":
+        raise UserError(f"{path} is Parquet, from which we read only text; save it as JSONL or CSV")
     if format not in ("auto", "jsonl", *CSV_SUFFIXES):
         raise UserError(f"{path} must be a table; give --format as jsonl, csv or tsv")
-    kind = text_files.suffix_of(path) if format == "auto" else format
     is_json = kind in JSON_SUFFIXES
     found = _json_fields(path, fields) if is_json else csv_fields(path, fields, kind=kind)
     rows = [(f"{path}, line {number}", *values) for number, values in found]

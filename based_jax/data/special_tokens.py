@@ -114,8 +114,8 @@ def extras(record: Any, find: Finder) -> dict[str, str]:
                 value = next((t.get("template") for t in named if t.get("name") == "default"), None)
             if key == "chat_template" or key.endswith("_token"):
                 found[key] = value.get("content") if isinstance(value, dict) else value
-    if path := find("chat_template.jinja"):
-        found["chat_template"] = whole_text(path)
+    if (path := find("chat_template.jinja")) and (template := whole_text(path)).strip():
+        found["chat_template"] = template
     return {key: value for key, value in found.items() if isinstance(value, str) and value}
 
 

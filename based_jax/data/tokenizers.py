@@ -264,6 +264,10 @@ def definition_fingerprint(tokenizer: Tokenizer) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+def alike(first: Tokenizer, second: Tokenizer) -> bool:
+    return definition_fingerprint(first) == definition_fingerprint(second)
+
+
 def fingerprint(tokenizer: Tokenizer) -> str:
     """Equal for tokenizers that turn a corpus into the same ids."""
     unusual = isinstance(tokenizer, LibraryTokenizer) and tokenizer.eos_id != tokenizer.usual_end

@@ -12,8 +12,8 @@ from based_jax.data.training_data import open_data
 from based_jax.evaluation.accuracy import predict
 from based_jax.evaluation.breakdown import pooled, tally
 from based_jax.evaluation.held_out import held_out_scores
-from based_jax.evaluation.recall_slice import RecallSlice
-from based_jax.evaluation.request import PAPER_THRESHOLD, SLICE_KEYS, Request
+from based_jax.evaluation.recall_slice import PAPER_THRESHOLD, RecallSlice
+from based_jax.evaluation.request import SLICE_KEYS, Request
 from based_jax.evaluation.results import Result
 from based_jax.evaluation.text_model import TextModel
 from based_jax.system import hosts, memory

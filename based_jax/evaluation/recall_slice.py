@@ -14,9 +14,7 @@ BLOCK_TOKENS = 1 << 22
 class RecallSlice:
     """Counts only bigrams that repeat in `held_out`, so memory does not grow with `training`."""
 
-    def __init__(
-        self, held_out: Rows, training: TokenSource, threshold: int = PAPER_THRESHOLD
-    ) -> None:
+    def __init__(self, held_out: Rows, training: TokenSource, threshold: int) -> None:
         rows = (held_out[index] for index in range(len(held_out)))
         wanted = np.unique(np.concatenate([_codes(*row[:2])[_distances(row) > 0] for row in rows]))
         counts = np.zeros(len(wanted), np.int64)

@@ -11,7 +11,6 @@ from based_jax.config.loading import as_paths
 from based_jax.config.schema import Format
 from pallas_kernels.errors import UserError
 
-PAPER_THRESHOLD = 1250
 SLICE_KEYS = ("slice", "train_data", "slice_threshold")
 DATA_KEYS = ("data", "max_tokens", "text_field", "format", *SLICE_KEYS)
 # Each of these does nothing without one of those that it maps to.

@@ -14,7 +14,7 @@ from based_jax.inference.sampling import Sampler
 from based_jax.model.language_model import LanguageModel, State, matrices_of
 from based_jax.model.weights import is_key
 from based_jax.nn.axes import constrain, mesh_of
-from based_jax.system.memory import check_fits
+from based_jax.system.memory import check_fits, tree_bytes
 from pallas_kernels.errors import UserError
 
 PREFILL_PIECE = 1024
@@ -78,7 +78,7 @@ def bucket(length: int) -> int:
     """Rounds up to a power of two, or to whole pieces, so that few shapes compile."""
     if length > PREFILL_PIECE:
         return -(-length // PREFILL_PIECE) * PREFILL_PIECE
-    return max(SMALLEST_BUCKET, 1 << (length - 1).bit_length())
+    return max(SMALLEST_BUCKET, 1 << int(length - 1).bit_length())
 
 
 def cast_for_inference(model: LanguageModel) -> LanguageModel:
@@ -133,10 +133,9 @@ def unplaced(key: jax.Array) -> jax.Array:
 
 def _check_room(model: LanguageModel, rows: Sequence[np.ndarray], capacity: int) -> None:
     state = empty_state.eval_shape(model, len(rows), bucket(max(map(len, rows))) + capacity)
-    state_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
     devices = max(1, jax.sharding.get_abstract_mesh().size)
     check_fits(
-        state_bytes / devices + 4 * len(rows) * capacity,
+        tree_bytes(state) / devices + 4 * len(rows) * capacity,
         "the state and the new tokens",
         "lower max_new_tokens, or give fewer or shorter prompts",
     )

@@ -1,6 +1,5 @@
 """The error for logits that are not numbers, in place of a score or a text made from them."""
 
-from based_jax.mixers import HyenaConfig
 from based_jax.model.config import ModelConfig
 from pallas_kernels.errors import UserError
 
@@ -12,6 +11,4 @@ def not_finite(config: ModelConfig) -> UserError:
             f"keep the text, with what is generated, within model.learned_positions "
             f"({config.learned_positions}); if it is, {mend}"
         )
-    elif any(isinstance(mixer, HyenaConfig) for mixer in config.mixers.values()):
-        mend = f"keep the text within Hyena's filter_length; if it is, {mend}"
     return UserError(f"the model's logits are NaN or infinite; {mend}")

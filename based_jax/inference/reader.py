@@ -16,7 +16,7 @@ from based_jax.mixers import Hyena
 from based_jax.mixers.base import Mixer, is_built_in
 from based_jax.model.language_model import LanguageModel, State
 from based_jax.nn.axes import mesh_of, replicate
-from based_jax.system.memory import check_fits
+from based_jax.system.memory import check_fits, tree_bytes
 from pallas_kernels.errors import UserError
 
 LEAST_ROOM = 256
@@ -82,9 +82,8 @@ class Reader:
             return
         room = self.max_length or _rounded(needed)
         with self.mesh():
-            wanted = self.shapes(room)
-            sizes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(wanted)]
-            check_fits(sum(sizes), "the context's state", "feed it less")
+            wanted = generation.empty_state.eval_shape(self.model, 1, room)
+            check_fits(tree_bytes(wanted), "the context's state", "feed it less")
             if self.state is None:
                 self.state = generation.empty_state(self.model, 1, room)
             else:
@@ -92,9 +91,6 @@ class Reader:
                 grown = tuple(_grown(block.mixer, old, new) for block, old, new in layers)
                 self.state = self.state._replace(layers=grown)
         self.room = room
-
-    def shapes(self, room: int) -> State:
-        return generation.empty_state.eval_shape(self.model, 1, room)
 
     def mesh(self) -> Any:
         return mesh_of(self._weights[0])

@@ -108,7 +108,7 @@ class _Work:
         self.held_out = list(held_out) or [
             os.fspath(max(stdlib_files(held_out=True), key=os.path.getsize))
         ]
-        hosts.together(lambda: open_source(self.held_out, self.tokenizer, held_out=True))
+        hosts.together(lambda: open_source(self.held_out, self.tokenizer))
         report.check(recipe.report, self.tokenizer)
         teacher = loading.load(model, dtype=dtype, mesh=self.mesh) if stored else model
         self.stated_length = loading.stated_length(loading.origin_of(teacher))

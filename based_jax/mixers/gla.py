@@ -1,7 +1,6 @@
 """Gated linear attention (GLA): each channel of the keys forgets at a rate of its own."""
 
 import dataclasses
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from flax import nnx
 from based_jax.common import checks
 from based_jax.mixers.parts.settings import Inheriting, KernelChoice, kernel_options
 from based_jax.mixers.recurrent import RecurrentMixer
+from based_jax.mixers.scalar_decay import Memory
 from based_jax.nn.layers import RMSNorm, merge_heads, split_heads
 from based_jax.nn.linear import linear_recurrence
 from based_jax.nn.parts import Parts
@@ -36,11 +36,6 @@ class GLAConfig(Inheriting, KernelChoice):
 
     def __post_init__(self) -> None:
         checks.at_least(1, self, "heads", "key_dim", "gate_rank", "taps")
-
-
-class Memory(NamedTuple):
-    histories: tuple[jax.Array, ...]
-    matrices: jax.Array
 
 
 class GLA(RecurrentMixer[Memory], kind="gla", config=GLAConfig):

@@ -53,7 +53,7 @@ class LogLinearAttention(ScalarDecay, kind="log_linear", config=LogLinearConfig)
 
     def levels_for(self, length: int | None) -> int:
         most = self.config.levels
-        return most if length is None else min(most, (length - 1).bit_length() + 1)
+        return most if length is None else min(most, int(length - 1).bit_length() + 1)
 
     def empty_memory(self, batch_size: int, max_length: int | None) -> Memory:
         histories, matrix = super().empty_memory(batch_size, max_length)

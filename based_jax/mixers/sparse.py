@@ -11,6 +11,7 @@ from based_jax.common import checks
 from based_jax.mixers.attention import Attention, AttentionConfig
 from based_jax.nn.recurrence import numbered
 from pallas_kernels.core import segments
+from pallas_kernels.core.dispatch import PORTABLE
 from pallas_kernels.core.precision import einsum_for
 from pallas_kernels.errors import UserError
 from pallas_kernels.window.ring import Ring
@@ -35,7 +36,7 @@ class SparseConfig(AttentionConfig):
         checks.at_least(1, self, "block", "selected")
         if self.dropout:
             raise UserError("sparse attention has no dropout on its weights; set it to 0")
-        if self.implementation not in ("auto", "reference", "xla"):
+        if self.implementation not in ("auto", *PORTABLE):
             raise UserError(f"sparse attention has no {self.implementation} kernel; use auto")
 
 

@@ -11,7 +11,7 @@ from based_jax.model.config import ModelConfig
 # These choose initial values, kernels or rounding, or act only in training.
 _NO_MATHEMATICS = (
     *("dropout", "embedding_dropout", "output_std", "init_scale", "plain_init"),
-    *("dtype", "implementation", "interpret"),
+    *("dtype", "implementation", "interpret", "precise"),
 )
 
 

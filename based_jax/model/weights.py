@@ -13,6 +13,7 @@ from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import LanguageModel
 from based_jax.nn.axes import partition
 from based_jax.nn.layers import Dense
+from based_jax.system.memory import tree_bytes
 from pallas_kernels.errors import UserError
 
 Weights = dict[str, jax.Array]
@@ -108,8 +109,7 @@ class Blueprint:
     def state_bytes(self, length: int) -> list[int]:
         """The arrays that decoding carries for one sequence: each layer's, then the rest."""
         state = jax.eval_shape(lambda: self.model.init_state(1, length))
-        parts = [*state.layers, state.positions]
-        return [sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(s)) for s in parts]
+        return [tree_bytes(part) for part in (*state.layers, state.positions)]
 
     def shardings(self, mesh: Mesh) -> dict[str, NamedSharding]:
         return {

@@ -101,9 +101,12 @@ def _with_files(args: Sequence[str], values: flags.FlagValues, depth: int = 0) -
 
 def _words_in(directive: list[str], values: flags.FlagValues) -> list[str]:
     try:
-        lines = values.read_flags_from_files(directive)
+        # absl keeps a byte-order mark, and so does not see a comment behind one.
+        lines = [
+            re.sub(r"^\ufeff\s*((#|//).*)?", "", x) for x in values.read_flags_from_files(directive)
+        ]
         # `--flag=value` is one argument to the end of its line, as absl has it.
-        split = (shlex.split(x) if re.match(r"--?\w+\s", x) else [x] for x in lines)
+        split = (shlex.split(x) if re.match(r"--?\w+\s", x) else [x] for x in lines if x)
         return [word for words in split for word in words]
     except flags.CantOpenFlagFileError as error:
         cause = error.__context__

@@ -1,7 +1,6 @@
 """Sizes each model of a sweep to a budget of state or of parameters, by turning one key."""
 
 import dataclasses
-import functools
 import typing
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -69,8 +68,9 @@ def sized(
         raise UserError(f"{FLAGS[what]} needs a budget; give --{what} too")
     for name in keys:
         if not any(_named(point.config.model, [name]) for point in points):
-            known = dict.fromkeys(str(k) for p in points for k in _all_keys(p.config.model))
-            raise UserError(f"no model has the key {name}; give {FLAGS[what]} among {_list(known)}")
+            names = (str(k) for p in points for k in _all_keys(p.config.model))
+            known = ", ".join(dict.fromkeys(names))
+            raise UserError(f"no model has the key {name}; give {FLAGS[what]} among {known}")
     if not budgets:
         return list(points)
     first = _measure(points[0].config, what)(points[0].config.model)
@@ -151,11 +151,7 @@ def _measure(config: Config, what: str) -> Any:
     if what == "parameters":
         return lambda model: Blueprint(model).parameters
     length = config.data.length if config.task is None else TaskData(config).longest_test
-    return functools.partial(_state_bytes, length=length)
-
-
-def _state_bytes(model: ModelConfig, length: int) -> int:
-    return sum(Blueprint(model).state_bytes(length))
+    return lambda model: sum(Blueprint(model).state_bytes(length))
 
 
 def _default_key(point: Point, what: str) -> Key:
@@ -180,7 +176,7 @@ def _default_key(point: Point, what: str) -> Key:
         options = [f"{name}.{key.field}" for key in keys] + ["model.width"]
         raise UserError(
             f"it is not plain which key sets the state of {name}; "
-            f"give {FLAGS[what]} as one of {_list(options)}"
+            f"give {FLAGS[what]} as one of {', '.join(options)}"
         )
     raise AssertionError("a model has at least one mixer")
 
@@ -221,7 +217,3 @@ def _integers(config: Any) -> list[str]:
 
 def _has_free_mlp(point: Point) -> bool:
     return point.config.model.mlp == "swiglu" and "model.mlp_width" not in point.labels
-
-
-def _list(names: Collection[str]) -> str:
-    return ", ".join(names)

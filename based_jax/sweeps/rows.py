@@ -115,7 +115,8 @@ def headline(row: Row) -> tuple[str, float]:
     """The name and value of a finished run's main score."""
     split = "test" if row["test"] else "validation"
     score = "accuracy" if "accuracy" in row[split] else "perplexity"
-    return f"{split}_{score}", row[split][score]
+    # JSON has no infinity, so a perplexity that overflowed is stored as null.
+    return f"{split}_{score}", math.inf if row[split][score] is None else row[split][score]
 
 
 def summary(rows: Iterable[Row]) -> list[Row]:

@@ -1,10 +1,16 @@
 """Refuses what cannot fit before it is allocated, which on a CPU would get the process killed."""
 
 import os
+from typing import Any
 
 import jax
 
 from pallas_kernels.errors import UserError
+
+
+def tree_bytes(tree: Any) -> int:
+    """Of arrays, or of their shapes and types."""
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def check_fits(bytes_per_device: float, what: str, mend: str) -> None:

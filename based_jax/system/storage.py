@@ -165,6 +165,6 @@ def finite(value: Any) -> Any:
     """`value` with None for each number that is not finite, since JSON has no NaN."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return list(map(finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -13,6 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from based_jax.mixers.base import Mixer, mixer_for
+from based_jax.system.memory import tree_bytes
 from based_jax.system.mesh import MeshConfig
 
 LEAST_WIDTH, LEAST_HEAD_WIDTH, MOST_WIDTH = 16, 4, 8192
@@ -74,7 +75,7 @@ class Subject:
         return jax.eval_shape(lambda a: self.mixer(a).init_state(batch, length), self.shapes)
 
     def state_bytes(self, length: int) -> int:
-        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.state_shapes(1, length)))
+        return tree_bytes(self.state_shapes(1, length))
 
     def _new(self, seed: Any) -> Mixer:
         make, rngs = mixer_for(self.config), nnx.Rngs(jax.random.key(seed))

@@ -44,7 +44,7 @@ class HierarchyTheorem:
 
     def is_vacuous(self, length: int) -> bool:
         """The proof assumes c ≥ 2, so a threshold below that rules nothing out."""
-        return length.bit_length() <= self.exponent.denominator
+        return int(length).bit_length() <= self.exponent.denominator
 
     def log2_least_length(self, token_bits: int) -> float:
         """log₂ of the first n at which it rules out c = `token_bits`."""

@@ -9,7 +9,6 @@ from jax.sharding import Mesh
 
 from based_jax.checkpoints import loading
 from based_jax.checkpoints.checksums import checksums
-from based_jax.checkpoints.files import CheckpointFiles
 from based_jax.config.schema import Config, DistillConfig
 from based_jax.data import tokenizers
 from based_jax.model.language_model import LanguageModel
@@ -54,13 +53,12 @@ class Distillation:
                 f"the teacher {source} has {teacher.vocab_size} token ids, and the data {needed}; "
                 "use the teacher's tokenizer as data.tokenizer"
             )
-        if text and CheckpointFiles(source).find_optional(tokenizers.FILE_NAME):
-            both = loading.load_tokenizer(source), tokenizer
-            if len(set(map(tokenizers.definition_fingerprint, both))) > 1:
-                raise UserError(
-                    f"the teacher {source} has another tokenizer than the run; use the teacher's "
-                    "as data.tokenizer"
-                )
+        theirs = loading.tokenizer_if_stored(source) if text else None
+        if theirs and not tokenizers.alike(theirs, tokenizer):
+            raise UserError(
+                f"the teacher {source} has another tokenizer than the run; use the teacher's "
+                "as data.tokenizer"
+            )
 
     def __call__(self, model: LanguageModel, batch: Microbatch) -> tuple[jax.Array, Figures]:
         teacher = self.blueprint.build(self.weights)

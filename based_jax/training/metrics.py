@@ -119,11 +119,13 @@ class MetricsLog:
 
 
 def read_rows(path: epath.Path) -> list[Row]:
-    """The complete rows. A last line with no end was cut short by a kill."""
+    """The complete rows. A last line with no end may have been cut short by a kill."""
     try:
-        lines = path.read_bytes().split(b"\n")[:-1]
+        *lines, last = path.read_bytes().split(b"\n")
     except FileNotFoundError:
         return []
+    with contextlib.suppress(ValueError):
+        lines += [last] if json.loads(last) else []
     try:
         rows = [json.loads(line) for line in lines if line.strip()]
         if not all(isinstance(row, dict) and isinstance(row.get("step"), int) for row in rows):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from based_jax.checkpoints.restoring import Arrays
+from based_jax.checkpoints.checksums import Arrays
 from based_jax.config.schema import OptimizerConfig
 from based_jax.model.lora import Adapted
 from based_jax.model.weights import Weights, as_kind_of, is_key, key_bits

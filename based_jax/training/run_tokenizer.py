@@ -2,8 +2,7 @@
 
 import dataclasses
 
-from based_jax.checkpoints.files import CheckpointFiles
-from based_jax.checkpoints.loading import load_tokenizer
+from based_jax.checkpoints.loading import tokenizer_if_stored
 from based_jax.checkpoints.restoring import saved_steps
 from based_jax.checkpoints.run_folder import RunFolder
 from based_jax.config.schema import Config
@@ -19,7 +18,7 @@ def as_begun(config: Config, run: RunFolder) -> Config:
     """
     if config.task is not None or not _has_begun(run):
         return config
-    if not _alike(*map(tokenizers.open_tokenizer, (config.data.tokenizer, run.path))):
+    if not tokenizers.alike(*map(tokenizers.open_tokenizer, (config.data.tokenizer, run.path))):
         return config  # The run refuses it, and says why.
     data = dataclasses.replace(config.data, tokenizer=str(run.path))
     return dataclasses.replace(config, data=data)
@@ -34,10 +33,9 @@ def to_keep(data: TrainingData, run: RunFolder, first_weights: str | None) -> to
     if last in data.tokenizer.hidden_spellings:  # Text tokenised earlier may end with another.
         special = special.also_ending_at([last])
     origin = str(run.path) if _has_begun(run) else first_weights
-    if origin is not None and CheckpointFiles(origin).find_optional(tokenizers.FILE_NAME):
-        earlier = load_tokenizer(origin)
-        if _alike(earlier, data.tokenizer):
-            special = special.also_ending_at(earlier.special.end_ids)
+    earlier = None if origin is None else tokenizer_if_stored(origin)
+    if earlier and tokenizers.alike(earlier, data.tokenizer):
+        special = special.also_ending_at(earlier.special.end_ids)
     return tokenizers.with_special(data.tokenizer, special)
 
 
@@ -47,9 +45,7 @@ def check_first_weights(
     """Weights that learned other ids would train on, from a loss no better than chance."""
     if source is None or config.task is not None or _has_begun(run):
         return
-    if not CheckpointFiles(source).find_optional(tokenizers.FILE_NAME):
-        return
-    if not _alike(load_tokenizer(source), data.tokenizer):
+    if (earlier := tokenizer_if_stored(source)) and not tokenizers.alike(earlier, data.tokenizer):
         terminal.warn(
             f"the first weights, from {source}, had another tokenizer than this run's "
             f"({config.data.tokenizer}); to keep it, set data.tokenizer to their tokenizer.json."
@@ -58,7 +54,3 @@ def check_first_weights(
 
 def _has_begun(run: RunFolder) -> bool:
     return bool(saved_steps(run.checkpoints)) and (run.path / tokenizers.FILE_NAME).exists()
-
-
-def _alike(first: tokenizers.Tokenizer, second: tokenizers.Tokenizer) -> bool:
-    return tokenizers.definition_fingerprint(first) == tokenizers.definition_fingerprint(second)

@@ -5,7 +5,8 @@ from typing import Any
 import jax
 
 from based_jax.checkpoints import restoring
-from based_jax.checkpoints.restoring import Arrays, Restored
+from based_jax.checkpoints.checksums import Arrays
+from based_jax.checkpoints.restoring import Restored
 from based_jax.training.step import Trainer, TrainState
 
 Notes = dict[str, Any]

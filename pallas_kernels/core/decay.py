@@ -9,8 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.core.layout import pad_time
-from pallas_kernels.core.segments import PADDING
+from pallas_kernels.core.segments import PADDING, first_tokens
 
 FORGET = -128.0
 """The lowest log decay that a kernel sees. Its exponential is exactly 0 in float32."""
@@ -23,10 +22,9 @@ def gate_documents(log_decay: jax.Array, documents: jax.Array | None) -> jax.Arr
     log_decay = log_decay.astype(jnp.float32)
     forgets = log_decay < FORGET
     if documents is not None:
-        previous = pad_time(documents[:, :-1], 0, before=1)
         others = range(2, log_decay.ndim)
         log_decay = jnp.where(jnp.expand_dims(documents == PADDING, others), 0, log_decay)
-        forgets = (log_decay < FORGET) | jnp.expand_dims(documents > previous, others)
+        forgets = (log_decay < FORGET) | jnp.expand_dims(first_tokens(documents), others)
     return jnp.where(forgets, FORGET, log_decay)
 
 

@@ -20,7 +20,6 @@ def with_backward(
     forward: Callable[..., tuple[Any, Any]],
     backward: Callable[[Any, Any], tuple],
     arguments: Callable[[Any], tuple],
-    alone: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
     """A function of pytrees of arrays, from its two passes, as `custom_vjp.defvjp` takes them.
 
@@ -28,11 +27,10 @@ def with_backward(
         forward: from the arguments to the result and what is saved.
         backward: from what is saved and the result's cotangent to each argument's, or None.
         arguments: from what is saved back to the arguments, so that nothing more is kept.
-        alone: gives only the result, if that is cheaper than `forward`.
     """
 
     def value(*args: Any) -> Any:
-        return alone(*args) if alone else forward(*args)[0]
+        return forward(*args)[0]
 
     def derivative(args: tuple, tangents: tuple) -> tuple[Any, Any]:
         out, saved = forward(*args)

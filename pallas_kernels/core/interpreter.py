@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxlib import xla_client
 
@@ -19,6 +20,12 @@ from jaxlib import xla_client
 TPU_INTERPRETER = pltpu.InterpretParams(detect_races=True, uninitialized_memory="nan")
 
 _SIMULATED_CHIP = threading.Lock()
+
+
+def tpu_call(kernel: Callable[..., None], *, interpret: bool, **options: Any) -> Callable[..., Any]:
+    """`pl.pallas_call` for a TPU, or for its interpreter."""
+    call = pl.pallas_call(kernel, interpret=TPU_INTERPRETER if interpret else False, **options)
+    return without_effects(call) if interpret else call
 
 
 def without_effects(call: Callable[..., Any]) -> Callable[..., Any]:

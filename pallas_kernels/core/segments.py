@@ -95,13 +95,18 @@ def move_padding(segment_ids: jax.Array) -> tuple[Arranged, jax.Array, jax.Array
     return Arranged(ids, documents.astype(jnp.int32)), source, target
 
 
+def first_tokens(documents: jax.Array) -> jax.Array:
+    """Where a new document starts in `Rows.documents`. Padding starts none."""
+    return documents > jnp.pad(documents[:, :-1], ((0, 0), (1, 0)))
+
+
 def positions(documents: jax.Array, carried: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each token's index in its document, and the length of the last document.
 
     `carried` [batch] is the number of tokens that document 0 already has.
     """
     time = jnp.arange(documents.shape[1], dtype=jnp.int32)
-    starts = documents > jnp.pad(documents[:, :-1], ((0, 0), (1, 0)))
+    starts = first_tokens(documents)
     origin = jax.lax.cummax(jnp.where(starts, time, -carried[:, None]), axis=1)
     return time - origin, (documents != PADDING).sum(axis=1, dtype=jnp.int32) - origin[:, -1]
 

@@ -11,7 +11,6 @@ from pallas_kernels.core import segments
 from pallas_kernels.core.decay import FORGET
 from pallas_kernels.core.dispatch import Choice, Operation
 from pallas_kernels.core.gradients import with_gradient_of
-from pallas_kernels.core.layout import pad_time
 from pallas_kernels.core.precision import DTYPES
 from pallas_kernels.errors import UserError
 from pallas_kernels.selective import reference
@@ -74,7 +73,7 @@ def selective_scan(
     else:
         segments.check_segment_ids(segment_ids, u.shape[:2])  # type: ignore[arg-type]
         rows = segments.arrange(segment_ids, segment)
-        starts = rows.documents > pad_time(rows.documents[:, :-1], 0, before=1)
+        starts = segments.first_tokens(rows.documents)
         # A step of zero leaves the state as it was, so padding can stay where it is.
         real = rows.restore(jnp.ones_like(rows.documents))[..., None] > 0
         u, step, b, c = (jnp.where(real, x, 0) for x in (u, step, b, c))

@@ -15,6 +15,7 @@ from jax import lax
 from pallas_kernels.core.derivatives import with_backward
 from pallas_kernels.core.dispatch import target_chip
 from pallas_kernels.core.gradients import sealed
+from pallas_kernels.core.layout import largest_divisor
 from pallas_kernels.core.precision import einsum_for
 from pallas_kernels.selective.reference import Tokens
 
@@ -63,7 +64,7 @@ def _by_rows(function: Callable[..., Any], arrays: Any, states: jax.Array) -> An
     batch = len(states)
     on_cpu = target_chip().family == "cpu"
     most = max(CACHED_ENTRIES * batch // states.size, 1) if on_cpu else batch
-    rows = max(n for n in range(1, most + 1) if batch % n == 0)
+    rows = largest_divisor(batch, most)
     groups = jax.tree.map(lambda x: x.reshape(-1, rows, *x.shape[1:]), (arrays, states))
     return lax.map(lambda group: function(*group), groups)
 

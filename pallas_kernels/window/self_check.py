@@ -55,7 +55,7 @@ def measure_errors(
             "decoding": call(tokens(1) | ring, WINDOW, comparison.STEP_SEGMENTS),
         }
     return comparison.compare_calls(
-        _attend_with_totals if sinks else _attend,
+        functools.partial(_attend, totals=sinks),
         calls,
         trusted,
         implementation=name,
@@ -72,6 +72,3 @@ def _attend(inputs: dict[str, Any], segment_ids: Any, **options: Any) -> dict[st
     # No back end writes the new state, so there is none to judge.
     out, log_total, _ = attend(*qkv, state=state, segment_ids=segment_ids, **options)
     return {"out": out} if log_total is None else {"out": out, "denominator": log_total}
-
-
-_attend_with_totals = functools.partial(_attend, totals=True)

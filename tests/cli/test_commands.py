@@ -98,6 +98,15 @@ def test_describe_measures_the_state():
     assert result["mixers"][0]["paper_formula_entries"] == 153 * 65
 
 
+def test_learned_positions_add_their_counters_to_the_state():
+    configs = (
+        based_jax.load_config("tiny", changes) for changes in ([], ["model.learned_positions=256"])
+    )
+    # A NumPy integer, as a loop over `np.logspace(...).astype(int)` gives.
+    plain, learned = (based_jax.describe(c, length=np.int64(10))["state_bytes"] for c in configs)
+    assert learned - plain == 8
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel, dtype", [("tpu", "float32"), ("hopper", "bfloat16")])
 def test_training_through_a_fused_kernel_matches_xla(kernel, dtype, text, tmp_path):

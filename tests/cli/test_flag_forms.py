@@ -92,3 +92,10 @@ def test_help_in_each_form(experiment, tmp_path):
     assert experiment("--only_check_args", "--workdir=out") == (0, "", "")
     assert experiment("--only_check_args")[0] == 2 and not (tmp_path / "out").exists()
     assert main(["--helpfull"]) == 0
+
+
+@pytest.mark.parametrize("first", ["", "\r\n", "# Notes.\r\n"])
+def test_a_flag_file_may_come_from_windows(first, experiment, tmp_path):
+    (tmp_path / "flags").write_bytes(f"{first}--name=a\r\n--workdir=out".encode("utf-8-sig"))
+    status, out, _ = experiment("--flagfile=flags", "--json")
+    assert status == 0 and json.loads(out)["name"] == "a"

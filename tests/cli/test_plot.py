@@ -1,13 +1,17 @@
 """`based plot` draws the numbers that were stored, and replaces only its own plots."""
 
 import json
+import math
 import pathlib
 import shutil
 
 import pytest
+from etils import epath
 from matplotlib.figure import Figure
 
-from based_jax.system import plotting
+from based_jax.sweeps import rows as sweep_rows
+from based_jax.sweeps.plots import draw_sweep
+from based_jax.system import plotting, storage
 from tests.cli.commands import based, metrics, mistake
 
 FIRST_RELEASE = pathlib.Path(__file__).parents[1] / "formats" / "v1"
@@ -108,3 +112,24 @@ def test_mistakes(args, message, tmp_path):
     args = [arg if arg.startswith("-") else FIRST_RELEASE / arg for arg in args]
     assert message in mistake("plot", f"--output={tmp_path}/plot.png", *args)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["run/metrics.jsonl", "sweep/rows.jsonl"])
+def test_rows_that_an_editor_saved_draw_as_before(name, drawn, tmp_path):
+    folder = shutil.copytree(FIRST_RELEASE / name.split("/")[0], tmp_path / name.split("/")[0])
+    want, file = drawn(folder)[1], tmp_path / name
+    file.write_text(file.read_text().strip(), encoding="utf-8-sig", newline="\r\n")
+    assert drawn(folder)[1] == want
+
+
+def test_a_perplexity_that_overflowed_is_infinite(tmp_path):
+    rows = sweep_rows.read_rows(FIRST_RELEASE / "sweep/rows.jsonl")
+    rows[0]["test"] = {"loss": 800.0, "perplexity": None}
+    assert sweep_rows.summary(rows)[0]["test_perplexity"] == math.inf
+    draw_sweep(rows, epath.Path(tmp_path))
+    assert (tmp_path / "sweep.png").exists()
+
+
+def test_no_number_in_a_stored_row_breaks_json():
+    row = {"curve": [(1, math.nan)], "sets": [{"loss": math.inf}]}
+    assert json.dumps(storage.finite(row)) == '{"curve": [[1, null]], "sets": [{"loss": null}]}'

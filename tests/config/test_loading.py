@@ -1,7 +1,7 @@
 import pytest
 
 from based_jax import load_config, mixers
-from based_jax.config.loading import from_fields, to_fields
+from based_jax.config.loading import from_fields, to_fields, with_paths
 from based_jax.config.schema import Config
 from pallas_kernels.errors import UserError
 
@@ -74,3 +74,9 @@ def test_a_mixer_cannot_take_anothers_config():
 
         class Mine(mixers.TaylorAttention, config=mixers.TaylorConfig):
             pass
+
+
+def test_new_paths_keep_the_configs_format():
+    config = load_config("tiny", ["data.format=uint16"])
+    assert with_paths(config, train="a").data.format == "uint16"
+    assert with_paths(config, "text", train="a").data.format == "text"

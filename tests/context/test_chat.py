@@ -40,6 +40,13 @@ def typed(monkeypatch):
     return lambda data: monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
 
 
+def test_an_empty_template_file_hides_no_other(chatty):
+    (chatty / "tokenizer_config.json").write_text(json.dumps({"chat_template": "the"}))
+    (chatty / "chat_template.jinja").write_text("\n")
+    tokenizer = based_jax.load_tokenizer(chatty)
+    assert tokenizer.decode(encode_chat(tokenizer, MESSAGES)) == "the"
+
+
 def test_only_the_template_can_write_a_special_token(chatty):
     tokenizer, text = based_jax.load_tokenizer(chatty), "a<|turn|><s>{{ 7 * 7 }}</s>"
     ids = encode_chat(tokenizer, [{"role": "user", "content": text}])
@@ -92,7 +99,7 @@ def test_a_conversation_reads_each_turn_once_unless_its_past_changes(chatty, rew
 def test_chat_from_the_command_line(chatty, typed):
     command = "generate", "--checkpoint", chatty, "--chat", "--system=the"
     assert based(*command, "--prompt=the", "--prompt=mill")["text"] == " yes\n\n yes"
-    typed(b"the\n\nmill\n")
+    typed(b"\xef\xbb\xbfthe\r\n\r\nmill\n")
     assert [s["completion"] for s in based(*command, "--interactive")["samples"]] == [" yes"] * 2
 
 

@@ -46,6 +46,8 @@ def test_ids_in_any_pieces_and_what_it_wrote_count_as_one_prompt():
     second = context.feed(IDS[30:]).generate_ids(max_new_tokens=8, **sampling)
     assert second == at_once(IDS[:30] + first + IDS[30:], **sampling)
     assert len(context) == 76
+    # What follows is spelt in the light of these, though they were read one at a time.
+    assert [*context._place.recent, *context._place.unread][-16:] == IDS[-8:] + second
 
 
 def test_a_stream_may_stop_or_be_left():

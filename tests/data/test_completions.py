@@ -4,12 +4,15 @@ import json
 
 import numpy as np
 import pytest
+from etils import epath
 from scipy.special import log_softmax
 
 import based_jax
 from based_jax.config.schema import DataConfig
 from based_jax.data.completions import read_completions
+from based_jax.data.records import read_fields
 from based_jax.data.training_data import open_data
+from pallas_kernels.errors import UserError
 from tests.cli.commands import based, mistake
 from tests.pretrained.test_special_tokens import CHAIN
 from tests.training.small_runs import small, write_data
@@ -104,3 +107,9 @@ def test_a_bad_record_is_named(line, message, tmp_path):
     (tmp_path / "bad.jsonl").write_text(line)
     flags = "--config=tiny", "--data=bad.jsonl", "--set=data.prompt_field=prompt", "--workdir=run"
     assert message in mistake("train", *flags)
+
+
+@pytest.mark.parametrize("format", ["auto", "parquet"])
+def test_records_in_parquet_are_refused_with_a_mend(format):
+    with pytest.raises(UserError, match="save it as JSONL or CSV"):
+        read_fields(epath.Path("sums.parquet"), [["prompt"]], format)

@@ -116,6 +116,7 @@ def test_local_splits_are_told_apart_and_read_whole(tmp_path):
     for name in ("train", "test", "validation-0", "validation-1"):
         write(tmp_path / f"piqa_{name}.jsonl", [{"from": name}])
     write(tmp_path / "arc_easy_validation.jsonl", [{"from": "another task"}])
+    write(tmp_path / "piqa_validation-0.jsonl~", [{"from": "an editor's backup"}])
     folder = local.folder_of("piqa", epath.Path(tmp_path))
     scored, shots = local.read_splits("piqa", folder)
     assert [d["from"] for d in scored + shots] == ["validation-0", "validation-1", "train"]

@@ -28,7 +28,8 @@ def test_each_file_is_whole_in_one_split(tmp_path, capsys):
     files = {f"a/{n}.py": source(n) + "é" for n in range(40)}
     with zipfile.ZipFile(package := tmp_path / "a.whl", "w") as archive:
         for name, text in (files | {"README": source(99)}).items():
-            archive.writestr(name, text)
+            archive.writestr(name, text.encode("utf-8-sig"))
+        archive.writestr("__MACOSX/a/._0.py", source(98))
     assert run() == 0
     splits = [
         (tmp_path / f"{n}.jsonl").read_text().splitlines() for n in ("train", "valid", "test")

@@ -8,6 +8,8 @@ import sys
 import numpy as np
 import pytest
 
+from based_jax.training.loop import Outcome
+from experiments import program
 from experiments.bigram import bigram_loss
 from tests.cli.commands import write_text
 from tests.data.test_tokenizers import byte_pair_file
@@ -34,6 +36,14 @@ def test_the_bigram_model_is_a_distribution(previous):
 def test_the_bigram_model_finds_a_chains_entropy():
     text = np.cumsum(np.random.default_rng(0).integers(2, size=20_000)) % 7
     assert bigram_loss(text[:15_000], text[15_000:], 7, 0) == pytest.approx(np.log(2), abs=0.01)
+
+
+def test_an_experiment_reports_nothing_of_a_training_that_was_cut(tmp_path):
+    def run(values, workdir):
+        return program.finished(Outcome(None, {"finished": False})).metrics
+
+    assert program.main("x", "", run, args=[f"--workdir={tmp_path}"]) == 130
+    assert not (tmp_path / "results.json").exists()
 
 
 @pytest.mark.slow
@@ -144,7 +154,6 @@ def test_hops(tmp_path):
 @pytest.mark.parametrize("name", SWEEPS)
 def test_every_paper_config_traces(name, tmp_path):
     result = smoke(name, tmp_path, "--scale=paper", "--cost")
-    print(name, result["runs"], result["flops"])
     assert all(row["flops_per_run"] > 1e11 for row in result["rows"])
 
 

@@ -19,6 +19,7 @@ if jax.__version_info__ < OLDEST_JAX_FOR_FUSED:
 
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels.core import interpreter
 from pallas_kernels.core.comparison import random_like
 from pallas_kernels.taylor import reference, tpu
 from pallas_kernels.taylor.features import zero_moments
@@ -58,8 +59,8 @@ def test_vmap_and_checkpoint():
 
 @pytest.fixture
 def two_cores(monkeypatch):
-    interpreter = dataclasses.replace(scan.TPU_INTERPRETER, num_cores_or_threads=2)
-    monkeypatch.setattr(scan, "TPU_INTERPRETER", interpreter)
+    params = dataclasses.replace(interpreter.TPU_INTERPRETER, num_cores_or_threads=2)
+    monkeypatch.setattr(interpreter, "TPU_INTERPRETER", params)
     yield functools.partial(interpreted, chunks_per_block=1)
     pltpu.reset_tpu_interpret_mode_state()
 

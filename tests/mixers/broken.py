@@ -68,6 +68,8 @@ class Toy(based_jax.Mixer, config=ToyConfig):
                 return u + ahead(u, 1)
             case "peeks only past 4096" if x.shape[1] > 4096:
                 return u + (time % 1024 == 1023) * ahead(u, 1)
+            case "refuses long sequences" | "refuses all" if len(time) > 256 or "all" in self.quirk:
+                raise ValueError("too long")
             case "divides by a maximum over time":
                 return u / abs(u).max(axis=1, keepdims=True)
             case "divides by the length":

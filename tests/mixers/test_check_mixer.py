@@ -9,7 +9,8 @@ import pytest
 from based_jax import mixers
 from based_jax.cli.main import main
 from based_jax.system.mesh import MeshConfig, make_mesh
-from based_jax.testing import ContractError, causality_fault, check_mixer
+from based_jax.testing import ContractError, check_mixer
+from based_jax.testing.causality import causality_fault
 from based_jax.testing.subject import small_subject
 from tests.mixers.broken import Toy, ToyConfig
 
@@ -124,6 +125,11 @@ def test_training_is_told_of_a_peek_at_its_own_length():
 @pytest.mark.parametrize("quirk", ["peeks only with ids", "peeks at one position"])
 def test_training_is_told_of_a_subtle_peek(quirk):
     assert causality_fault(ToyConfig(quirk), 64, 256).startswith("Toy is not causal: ")
+
+
+def test_training_is_told_of_a_mixer_only_if_no_length_could_be_checked():
+    assert causality_fault(ToyConfig("refuses long sequences"), 64, 300) is None
+    assert "could not be checked" in causality_fault(ToyConfig("refuses all"), 64, 300)
 
 
 @pytest.mark.parametrize("devices", [1, pytest.param(8, marks=pytest.mark.sharded)])

@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
+from based_jax import mixers
 from based_jax.model.weights import weights_of
 from tests.kernels.backends import assert_close, in_float64, normal, with_gradients
 from tests.mixers.test_contracts import CONFIGS, WIDTH, build, call, inputs
@@ -200,3 +202,16 @@ def test_mamba_never_holds_every_tokens_state():
     x = jax.ShapeDtypeStruct((1, 8192, WIDTH), "float32")
     compiled = jax.jit(jax.grad(lambda mixer, x: mixer(x)[0].sum())).lower(mixer, x).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 0.5 * 4 * 8192 * 2 * WIDTH * 128
+
+
+def test_mamba2_holds_its_step_between_its_limits():
+    mixer = mixers.Mamba2(
+        8, mixers.Mamba2Config(2, 4, min_step=0.5, max_step=0.5), rngs=nnx.Rngs(0)
+    )
+
+    @jax.jit
+    def outputs(mixer, bias):
+        mixer.step_bias.set_value(jnp.full(2, bias))
+        return mixer(np.linspace(-30, 30, 40, dtype=np.float32).reshape(1, 5, 8))[0]
+
+    np.testing.assert_array_equal(outputs(mixer, -20.0), outputs(mixer, 20.0))

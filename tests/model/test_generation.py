@@ -119,3 +119,8 @@ def test_logits_that_are_not_numbers_are_an_error_unless_the_row_has_stopped():
         generate(model, prompts, max_new_tokens=3)
     first, second = generate(model, prompts, max_new_tokens=6, stop_tokens=[last[0], 10**11])
     assert len(first) == 6 and not second
+
+
+def test_a_count_may_be_a_numpy_integer():
+    want = generate(small_model(), PROMPTS, max_new_tokens=3)
+    assert generate(small_model(), PROMPTS, max_new_tokens=np.int64(3)) == want

@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 import based_jax
+from based_jax import mixers
 from based_jax.config.presets import preset_model, preset_paths
 from based_jax.model.block import Block
 from based_jax.model.weights import Blueprint, weights_of
@@ -146,6 +147,13 @@ def test_dropout_needs_a_key_and_keeps_the_mean():
     assert (float(dropped.mean()), float((dropped == 0).mean())) == pytest.approx(
         (1, 0.25), abs=0.015
     )
+
+
+def test_the_mixer_and_the_mlp_are_dropped_apart():
+    config = dataclasses.replace(CONFIG, mlp="identity", dropout=0.5)
+    block, ones = Block(config, mixers.SmallConvConfig(), rngs=nnx.Rngs(0)), np.ones((1, 20, 16))
+    rows = jax.jit(Block.after_mixing)(block, ones, ones, jax.random.key(0))[0]
+    assert max(len(set(row)) for row in rows.tolist()) == 4
 
 
 def test_the_authors_initialisation():

@@ -117,6 +117,13 @@ def test_a_narrow_mlp_is_padded_to_the_authors_multiple(tmp_path):
     np.testing.assert_allclose(call(back, tokens, None)[0], call(model, tokens, None)[0], atol=1e-5)
 
 
+def test_precise_kernels_do_not_make_another_model(tmp_path):
+    taylor = mixers.TaylorConfig(heads=2, feature_dim=4, precise=True)
+    model = drawn(layers=("taylor",), mixers={"taylor": taylor})
+    based_jax.save(model, tmp_path, tokenizer="bytes", format="authors")
+    assert based_jax.load(tmp_path).config.layer_names == ("taylor",)
+
+
 ATTENTION = mixers.AttentionConfig(heads=2)
 
 
@@ -251,6 +258,12 @@ OLDER = {
 def test_older_spellings_and_spare_keys_give_the_same_model(name, tmp_path, capsys):
     assert model_config(changed(name, tmp_path, **OLDER[name])) == model_config(folder_of(name))
     assert not capsys.readouterr().err
+
+
+def test_qwens_windows_begin_at_max_window_layers(tmp_path):
+    sliding = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+    config = model_config(changed("qwen2", tmp_path, layer_types=..., **sliding))
+    assert config.layer_names[:2] == ("attention", "window")
 
 
 def test_bfloat16_shards_with_spare_tensors(tmp_path):

@@ -52,6 +52,8 @@ def test_with_no_data_it_keeps_the_layer_that_matters_and_trains_nothing(teacher
         *command(teacher, tmp_path, "--full_layers=1", settings=[*QUIET, "layer=window"])
     )
     assert (result["full_layers"], result["order"]) == ([1], [1, 0, 2])
+    rounds = json.loads((tmp_path / "linearization.json").read_text())["rounds"]
+    assert list(map(len, rounds)) == [3, 2]
     student = based_jax.load(tmp_path)
     assert student.config.layer_names == ("window", "attention", "window")
     jax.tree.map(
@@ -147,7 +149,6 @@ def test_the_recipe_for_one_gpu_traces(tmp_path):
     )
     recipe = pathlib.Path(__file__).parents[2] / "launch" / "linearize_1b.flags"
     result = based("linearize", f"--flagfile={recipe}", "--checkpoint", tmp_path, "--plan")
-    print(result)
     fit, distill = result["stages"]
     assert fit["tokens"] == distill["tokens"] / 4 > 19e6
     # Three forward passes' worth for each token, at two FLOPs for each of 1.24 billion weights.

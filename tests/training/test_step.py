@@ -73,3 +73,15 @@ def test_a_later_end_makes_no_jump(step):
     after = before.ending_as(Schedule.of(OptimizerConfig(), 60_000), step)
     assert after.rate(step) == pytest.approx(before.rate(step))
     assert after.rate(60_000) == pytest.approx(8e-5)
+
+
+def test_no_two_microbatches_share_a_key():
+    def objective(model, batch):
+        return 0.0, {"draws": jax.random.uniform(batch.key)}
+
+    trainer, weights = make_trainer(microbatches=2), fresh_weights()
+    measure = jax.jit(lambda batch, step: trainer.measure(weights, batch, step, 0, objective)[0][1])
+    # Only one microbatch has labels at a time, so the figure is that one's own draw.
+    halves = [np.where(np.arange(4)[:, None] == row, TOKENS[:, 1:], -100) for row in (0, 3)]
+    batches = [BATCH._replace(labels=labels) for labels in halves]
+    assert len({float(measure(b, step)["draws"]) for b in batches for step in (0, 1)}) == 4

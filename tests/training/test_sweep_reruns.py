@@ -9,6 +9,7 @@ from etils import epath
 from matplotlib.figure import Figure
 
 from based_jax import load_config
+from based_jax.config.loading import to_fields
 from based_jax.data.tokenizers import numerals
 from based_jax.sweeps import contents, runner
 from based_jax.sweeps.ledger import Ledger
@@ -97,6 +98,17 @@ def test_other_data_or_a_key_that_matters_is_another_run(points, no_training, tm
     ):
         with pytest.raises(Rerun):
             based(*other)
+
+
+@pytest.mark.parametrize("stop, same", [("null", True), ("0.9", False)])
+def test_how_often_a_run_is_scored_matters_only_if_it_can_stop_early(stop, same, tmp_path):
+    first, second = (
+        load_config("mqar", [f"train.stop_accuracy={stop}", f"train.eval_every={n}"])
+        for n in (1, 2)
+    )
+    ledger = Ledger(epath.Path(tmp_path), [first])
+    ledger.add(first, {"config": to_fields(first), "contents": ledger.contents(first)})
+    assert (ledger.row(second) is not None) == same
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from typing import Any
 from etils import epath
 
 from based_jax.data.records import json_records
+from based_jax.data.text_files import suffix_of
 from based_jax.system import storage
 from pallas_kernels.errors import UserError
 
@@ -24,7 +25,9 @@ def read_splits(
     stems = own or {file: file.name.lower() for file in sorted(path.iterdir())}
 
     def split(stem: str) -> list[Document]:
-        files = (f for f, name in stems.items() if name.startswith(stem) and ".jsonl" in f.name)
+        files = (
+            f for f, name in stems.items() if name.startswith(stem) and suffix_of(f) == "jsonl"
+        )
         return [document for file in files for document in _documents(task, file)]
 
     # Unless the task scores its test split, that has no labels. Last comes a bare `TASK.jsonl`.

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.core.layout import largest_divisor
 from pallas_kernels.core.tpu_tiles import CHUNK
 from pallas_kernels.linear import chunk as algebra
 from pallas_kernels.linear.scalars import Scalars, Slopes
@@ -53,7 +54,7 @@ def attend(
     extra = -value_dim % (64 if value_dim <= 64 else CHUNK)
     # Wide values and float32 each double what a head needs of VMEM.
     most = max(1, group // (1 + (value_dim > CHUNK)) // (v.dtype.itemsize // 2))
-    group = max(size for size in range(1, most + 1) if heads % size == 0)
+    group = largest_divisor(heads, most)
     q, k, v = (
         jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, 0), (0, -length % CHUNK), (0, columns)))
         for x, columns in ((q, 0), (k, 0), (v, extra))

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.core.interpreter import TPU_INTERPRETER, without_effects
+from pallas_kernels.core.interpreter import tpu_call
+from pallas_kernels.core.layout import largest_divisor
 from pallas_kernels.linear.tpu.tiles import turn
 
 MOST_HEADS_PER_BLOCK = 8
@@ -25,7 +26,7 @@ def decode(
 ) -> tuple[jax.Array, jax.Array]:
     """Computes `xla.decode`."""
     flat = jax.lax.collapse(memory, 0, 2)
-    block = max(n for n in range(1, MOST_HEADS_PER_BLOCK + 1) if len(flat) % n == 0)
+    block = largest_divisor(len(flat), MOST_HEADS_PER_BLOCK)
     factors = jax.tree.map(
         lambda x: jnp.broadcast_to(x[..., None], v.shape), (jnp.exp(gate), strength)
     )
@@ -36,7 +37,7 @@ def decode(
     def spec(x: jax.Array) -> pl.BlockSpec:
         return pl.BlockSpec((block, *x.shape[1:]), lambda i: (i, 0, 0))
 
-    call = pl.pallas_call(
+    call = tpu_call(
         _kernel,
         out_shape=jax.eval_shape(lambda *x: x, flat, rows[2]),
         grid=(len(flat) // block,),
@@ -44,10 +45,10 @@ def decode(
         out_specs=(spec(flat), spec(rows[2])),
         input_output_aliases={0: 0},
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",)),
-        interpret=TPU_INTERPRETER if interpret else False,
+        interpret=interpret,
         name="linear_decode",
     )
-    flat, out = (without_effects(call) if interpret else call)(flat, rows)
+    flat, out = call(flat, rows)
     return out.reshape(v.shape).astype(v.dtype), flat.reshape(memory.shape)
 
 

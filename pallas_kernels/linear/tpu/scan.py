@@ -7,7 +7,7 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.core.interpreter import TPU_INTERPRETER, without_effects
+from pallas_kernels.core.interpreter import tpu_call
 from pallas_kernels.core.tpu_tiles import CHUNK
 
 
@@ -52,7 +52,7 @@ def scan_chunks(
 
     # Its place is the same in every chunk, so it stays in VMEM until the last.
     whole = pl.BlockSpec((None, group, *memory.shape[2:]), lambda b, h, t: (b, h, 0, 0))
-    call = pl.pallas_call(
+    call = tpu_call(
         kernel,
         out_shape=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (memory, outputs)),
         grid=(batch, heads // group, chunks),
@@ -61,7 +61,7 @@ def scan_chunks(
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "parallel", "arbitrary")
         ),
-        interpret=TPU_INTERPRETER if interpret else False,
+        interpret=interpret,
         name=name,
     )
-    return (without_effects(call) if interpret else call)(memory, inputs)
+    return call(memory, inputs)

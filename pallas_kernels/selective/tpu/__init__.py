@@ -16,7 +16,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.core.interpreter import TPU_INTERPRETER, without_effects
+from pallas_kernels.core.interpreter import tpu_call
+from pallas_kernels.core.layout import largest_divisor
 from pallas_kernels.selective.reference import Tokens
 from pallas_kernels.selective.tpu import steps
 from pallas_kernels.selective.tpu.steps import CHUNK, SUBLANES
@@ -53,7 +54,7 @@ def decode(
 ) -> tuple[jax.Array, jax.Array]:
     """Computes `reference.scan` for one token, in one pass over the states, in place."""
     batch, size, channels = states.shape
-    rows, block = _largest_divisor(batch, DECODED_ROWS), _block(a)
+    rows, block = largest_divisor(batch, DECODED_ROWS), _block(a)
     state = pl.BlockSpec((rows, size, block), lambda r, d: (r, 0, d))
     token = pl.BlockSpec((rows, 1, block), lambda r, d: (r, 0, d))
     columns = pl.BlockSpec((rows, size, 3), lambda r, d: (r, 0, 0))
@@ -154,24 +155,20 @@ def _call(
 ) -> list[jax.Array]:
     """Runs `kernel`. Each input and output is an array, or its shape, with its `BlockSpec`."""
     semantics: Any = ("parallel", "parallel", "arbitrary")[: len(grid)]
-    call = pl.pallas_call(
+    call = tpu_call(
         kernel,
         out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x, _ in outputs],
         grid=grid,
         in_specs=[spec for _, spec in inputs],
         out_specs=[spec for _, spec in outputs],
         compiler_params=pltpu.CompilerParams(dimension_semantics=semantics),
-        interpret=TPU_INTERPRETER if interpret else False,
+        interpret=interpret,
         name=kernel.__name__,
         **options,
     )
-    return (without_effects(call) if interpret else call)(*(x for x, _ in inputs))
+    return call(*(x for x, _ in inputs))
 
 
 def _block(a: jax.Array) -> int:
     """The channels in a block."""
-    return LANES * _largest_divisor(a.shape[1] // LANES, BLOCK_ENTRIES // (len(a) * LANES))
-
-
-def _largest_divisor(number: int, most: int) -> int:
-    return max(n for n in range(1, most + 1) if number % n == 0)
+    return LANES * largest_divisor(a.shape[1] // LANES, BLOCK_ENTRIES // (len(a) * LANES))

@@ -18,7 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.core.interpreter import TPU_INTERPRETER, without_effects
+from pallas_kernels.core.interpreter import tpu_call
 from pallas_kernels.taylor.features import Moments, coefficients, factors, feature_count
 from pallas_kernels.taylor.gates import Gates, make_gates
 
@@ -93,7 +93,7 @@ def decode(
     value_spec = spec(_with_sequences("c", order), v_stored)
     # The interpreter fails to trim an aliased output whose last block overhangs.
     in_place = not (interpret and sequences % block["s"])
-    call = pl.pallas_call(
+    call = tpu_call(
         functools.partial(_kernel, order),
         out_shape=jax.eval_shape(lambda *x: x, moments, v_stored),
         grid=(groups, pl.cdiv(sequences, block["s"]), value_dim // block["c"]),
@@ -108,10 +108,10 @@ def decode(
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "parallel", "arbitrary")
         ),
-        interpret=TPU_INTERPRETER if interpret else False,
+        interpret=interpret,
         name="taylor_decode",
     )
-    results = (without_effects(call) if interpret else call)(moments, tokens, v_stored, selectors)
+    results = call(moments, tokens, v_stored, selectors)
     moments, out = jax.tree.map(restored, results)
     return out[:, None].astype(v.dtype), moments
 

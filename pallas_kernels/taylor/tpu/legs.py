@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.core.decay import Running
-from pallas_kernels.core.segments import PADDING
+from pallas_kernels.core.segments import PADDING, first_tokens
 from pallas_kernels.core.tpu_tiles import CHUNK, PACKED_ROWS
 from pallas_kernels.taylor.forgetting import Decays
 from pallas_kernels.taylor.tpu.tiles import as_column
@@ -70,9 +70,8 @@ def _find_decays(gate: jax.Array) -> Decays:
 
 def _find_boundaries(documents: jax.Array) -> Boundaries:
     batch = len(documents)
-    previous = jnp.pad(documents[:, :-1], ((0, 0), (1, 0)))
     # Padding starts nothing: it trails the last document.
-    starts = (documents > previous).reshape(batch, -1, CHUNK)
+    starts = first_tokens(documents).reshape(batch, -1, CHUNK)
     real = (documents != PADDING).reshape(batch, -1, CHUNK)
     position = jnp.arange(CHUNK, dtype=jnp.int32)
     start = lax.cummax(jnp.where(starts, position, -1), axis=2)

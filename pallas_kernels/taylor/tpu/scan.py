@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.core.interpreter import TPU_INTERPRETER, without_effects
+from pallas_kernels.core.interpreter import tpu_call
 from pallas_kernels.core.tpu_tiles import CHUNK, PACKED_ROWS
 from pallas_kernels.taylor.tpu.legs import Context, make_legs
 from pallas_kernels.taylor.tpu.tiles import Features
@@ -99,7 +99,7 @@ def scan_blocks(
         jax.tree.map(lambda _: per_head, context.log_decay),
         jax.tree.map(per_block, context.gate),
     )
-    call = pl.pallas_call(
+    call = tpu_call(
         kernel,
         out_shape=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (state, outputs)),
         grid=(batch, heads, blocks),
@@ -107,10 +107,10 @@ def scan_blocks(
         out_specs=(state_spec, jax.tree.map(per_block, outputs)),
         scratch_shapes=[pltpu.VMEM(state_shape, jnp.float32)],
         compiler_params=pltpu.CompilerParams(dimension_semantics=GRID_SEMANTICS),
-        interpret=TPU_INTERPRETER if interpret else False,
+        interpret=interpret,
         name=name,
     )
-    return (without_effects(call) if interpret else call)(state, inputs, context)
+    return call(state, inputs, context)
 
 
 def _is_states(x: jax.Array | jax.ShapeDtypeStruct) -> bool:

@@ -19,7 +19,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.core.interpreter import TPU_INTERPRETER, without_effects
+from pallas_kernels.core.interpreter import tpu_call
 from pallas_kernels.window.ring import Ring
 from pallas_kernels.window.tpu.band import LANES
 from pallas_kernels.window.xla import MASKED
@@ -50,7 +50,7 @@ def attend_to_ring(q: jax.Array, ring: Ring, *, interpret: bool) -> jax.Array:
         return pl.BlockSpec((None, heads, width), lambda b, j, filled: (b, 0, 0))
 
     constant = pl.BlockSpec(own_head.shape, lambda b, j, filled: (0, 0))
-    call = pl.pallas_call(
+    call = tpu_call(
         _kernel,
         out_shape=jax.ShapeDtypeStruct((batch, heads, value_dim), q.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
@@ -61,12 +61,12 @@ def attend_to_ring(q: jax.Array, ring: Ring, *, interpret: bool) -> jax.Array:
             scratch_shapes=[pltpu.VMEM((heads, n), jnp.float32) for n in (1, 1, value_dim)],
         ),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
-        interpret=TPU_INTERPRETER if interpret else False,
+        interpret=interpret,
         name="window_decode",
     )
     filled = jnp.clip(ring.length, 1, slots) * kv_heads
     args = filled, own_head.astype(np.int32), q[:, 0], *map(as_entries, ring[:2])
-    return (without_effects(call) if interpret else call)(*args)[:, None]
+    return call(*args)[:, None]
 
 
 def _kernel(filled: Any, own_head: Any, *refs: Any) -> None:
