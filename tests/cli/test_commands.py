@@ -143,7 +143,8 @@ def test_training_through_a_fused_kernel_matches_xla(kernel, dtype, text, tmp_pa
         ("--data {tmp}/empty.txt", "holds no text"),
         ("--data {tmp}/short.txt", "one sequence needs 65"),
         ("--stpes=3", "Unknown command line flag 'stpes'"),
-        ("--config=tinny", "give a YAML file or one of"),
+        ("--config=tinny", "did you mean the preset tiny?"),
+        ("--config=zebra", "give a YAML file or one of"),
     ],
 )
 def test_a_mistake_in_training_is_one_line_and_leaves_no_run(args, message, tmp_path):
