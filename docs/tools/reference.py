@@ -151,8 +151,8 @@ def _flag(flag: flags.Flag) -> list[str]:
     text = flag.help.split(";\n")[0]
     text += " It may be repeated." * (isinstance(flag, flags.MultiFlag) and "repeat" not in text)
     text = re.sub(r"^<(.*?)>: (.*)", lambda m: f"{m[2]} One of {m[1].replace('|', ', ')}.", text)
-    default = "" if flag.default in (None, [], "") else f"`{flag.default_as_str.strip(chr(39))}`"
-    return [f"`--{flag.name}`", default, _escaped(text)]
+    default = (flag.default_as_str or "").strip("'") if flag.default != [] else ""
+    return [f"`--{flag.name}`", default and f"`{default}`", _escaped(text)]
 
 
 def _read(docstring: str | None) -> tuple[str, dict[str, str]]:
