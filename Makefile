@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 ON_OLDEST_PYTHON ?= tests/test_formats.py tests/test_fuzz.py tests/config \
 	tests/data/test_saved_files.py tests/pretrained/test_golden.py
 
-.PHONY: demo install test test-slow test-sharded test-bucket test-compilers test-oldest-compilers test-wheel test-peers test-notebooks lint reference site
+.PHONY: demo install test test-slow test-sharded test-bucket test-compilers test-exhaustive test-oldest-compilers test-wheel test-peers test-notebooks lint reference site
 
 demo: install
 	$(BIN)/based train --config=demo --workdir=runs/demo
@@ -27,7 +27,7 @@ test: install
 	$(BIN)/pytest -n $(WORKERS)
 
 test-slow: install
-	$(BIN)/pytest -n $(WORKERS) -m slow
+	$(BIN)/pytest -n $(WORKERS) -m "slow and not exhaustive"
 
 test-sharded: install
 	JAX_NUM_CPU_DEVICES=8 $(BIN)/pytest -m sharded
@@ -37,11 +37,13 @@ test-bucket: install
 	scripts/offline $(BIN)/pytest -m bucket
 
 # In an environment of its own, so that ordinary runs never load libtpu.
-test-compilers: $(UV)
+test-compilers: MARKS = (compilers or triton) and not exhaustive
+test-exhaustive: MARKS = exhaustive
+test-compilers test-exhaustive: $(UV)
 	UV_PROJECT_ENVIRONMENT=.venv-compilers $(SYNC) --group compilers \
 		$(if $(WITHOUT_LIBTPU),--no-install-package libtpu)
 	JAX_PLATFORMS=cpu .venv-compilers/bin/pytest \
-		-m "(compilers or triton) $(if $(WITHOUT_LIBTPU),and not libtpu)"
+		-m "$(MARKS) $(if $(WITHOUT_LIBTPU),and not libtpu)"
 
 # The oldest JAX and Triton that the GPU kernels support.
 test-oldest-compilers: $(UV)

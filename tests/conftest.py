@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import sys
@@ -10,6 +11,9 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 if os.environ["JAX_PLATFORMS"] == "cpu":
     # The inputs are tiny, so compiling takes far longer than running.
     os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+# Tracing makes many small objects, and collecting them at the usual rate takes a tenth of the time.
+gc.set_threshold(100_000)
 
 # Commands keep their caches here, and not in the developer's own.
 os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="based-jax-tests-")

@@ -150,7 +150,7 @@ def test_hops(tmp_path):
     assert (tmp_path / "hierarchy.png").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", SWEEPS)
 def test_every_paper_config_traces(name, tmp_path):
     result = smoke(name, tmp_path, "--scale=paper", "--cost")

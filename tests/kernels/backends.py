@@ -1,6 +1,7 @@
 """What the kernel suites share: how to run a back end here, and how to compare."""
 
 import functools
+import os
 
 import jax
 import numpy as np
@@ -15,9 +16,23 @@ TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 2e-2}
 OLDEST_INTERPRETER = {"hopper": (0, 12)}
 
 
-def case(name, dtype):
-    """A suite's parameters. Triton's are marked, because it is an optional install."""
-    return pytest.param(name, dtype, marks=[pytest.mark.triton] if name == "triton" else [])
+def case(name, dtype, tier="slow"):
+    """A suite's parameters. Interpreting a fused kernel is slow, so that case goes to `tier`."""
+    marks = [pytest.mark.triton] if name == "triton" else []  # An optional install.
+    if name in ("tpu", "hopper", "triton") and os.environ["JAX_PLATFORMS"] == "cpu":
+        marks.append(getattr(pytest.mark, tier))
+    return pytest.param(name, dtype, marks=marks)
+
+
+def exhaustive(*parameters):
+    """One more combination of what other cases cover apart."""
+    return pytest.param(*parameters, marks=pytest.mark.exhaustive)
+
+
+def backend_cases(types, tier="slow"):
+    """Runs a test on each back end in `types`, in each of its types."""
+    cases = [case(name, dtype, tier) for name, dtypes in types.items() for dtype in dtypes]
+    return pytest.mark.parametrize("name, dtype", cases)
 
 
 def on_tpu(*parameters):

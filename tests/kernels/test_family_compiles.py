@@ -11,6 +11,7 @@ if jax.__version_info__ < OLDEST_JAX_FOR_FUSED:
 from benchmarks.kernel_report import linear, selective, taylor
 from benchmarks.kernel_report.triton import compiled_kernels
 from pallas_kernels.tools.targets import compile_for
+from tests.kernels.backends import exhaustive
 
 # Each is a back end's programs, for both passes and for decoding.
 FAMILY = {
@@ -25,7 +26,18 @@ FAMILY = {
     "taylor 32": lambda backend: taylor.programs(backend, 64, dim=32),
 }
 # Each takes up to a minute, so the chips take turns. `benchmarks.kernel_report` compiles for both.
-ON_GPUS = ["h100", "a100", "h100", "a100", "a100", "a100", "h100", "a100", "h100"]
+ON_GPUS = [
+    ("delta rule 128", "h100"),
+    exhaustive("delta rule 128", "a100"),
+    exhaustive("delta rule 64", "a100"),
+    exhaustive("linear 128", "h100"),
+    ("linear 64", "a100"),
+    ("selective", "a100"),
+    ("gated taylor 16", "a100"),
+    exhaustive("taylor 8", "h100"),
+    exhaustive("gated taylor 24", "a100"),
+    exhaustive("taylor 32", "h100"),
+]
 # The most that a block gets. An Ampere's figure is that of the smallest, sm_86.
 SHARED_BYTES = {"a100": 99 * 1024, "h100": 227 * 1024}
 
@@ -54,9 +66,7 @@ def test_tpu_kernels_compile(name, target):
 
 @pytest.mark.compilers
 @pytest.mark.triton
-@pytest.mark.parametrize(
-    "name, target", [*zip(FAMILY, ON_GPUS, strict=True), ("delta rule 128", "a100")]
-)
+@pytest.mark.parametrize("name, target", ON_GPUS)
 def test_triton_kernels_fit_the_chip(name, target):
     *chunked, decode = compiled_kernels(target, *FAMILY[name]("triton"))
     assert decode.name.endswith("decode")

@@ -19,7 +19,7 @@ from pallas_kernels.taylor import hopper, reference
 from pallas_kernels.taylor.api import TAYLOR
 from pallas_kernels.taylor.features import zero_moments
 from pallas_kernels.tools.targets import compile_for
-from tests.kernels.backends import TOLERANCE, assert_close, normal, options
+from tests.kernels.backends import TOLERANCE, assert_close, exhaustive, normal, options
 
 KERNELS = ["taylor_forward", "taylor_backward_queries", "taylor_backward_keys"]
 
@@ -100,7 +100,7 @@ def test_the_backward_pass_saves_one_float_per_token():
 @pytest.mark.compilers
 @pytest.mark.parametrize("gradient", [False, True])
 @pytest.mark.parametrize("extras, precise", [(False, False), (True, False), (True, True)])
-@pytest.mark.parametrize("value_dim", [64, 112])
+@pytest.mark.parametrize("value_dim", [exhaustive(64), 112])
 def test_kernels_use_wgmma_and_fit_twice_without_spills(value_dim, extras, precise, gradient):
     kernels = gpu.taylor_kernels(
         value_dim, state=extras, documents=extras, decay=extras, gradient=gradient, precise=precise

@@ -135,7 +135,9 @@ HARD = ["alike", "alike, any strength", "every decay", "weak after strong", "0",
 
 @pytest.mark.parametrize("kind", HARD)
 @rules(["head"])
-@pytest.mark.parametrize("name, dtype", PORTABLE + FUSED)
+@pytest.mark.parametrize(
+    "name, dtype", PORTABLE + [case(*fused.values, "exhaustive") for fused in FUSED]
+)
 def test_near_identical_keys_and_extreme_decays(name, dtype, gate, delta, kind):
     inputs = sample(dtype, gate, delta, kind=kind)
     assert_right(inputs, np.ones((1, LENGTH), np.int32), **options(LINEAR, name))

@@ -19,6 +19,7 @@ from pallas_kernels.selective.api import (
 from tests.kernels.backends import (
     assert_close,
     assert_within_tolerance,
+    backend_cases,
     both_passes,
     case,
     options,
@@ -26,14 +27,12 @@ from tests.kernels.backends import (
     recurrence_errors,
 )
 
-every_type = pytest.mark.parametrize(
-    "name, dtype",
-    [
-        case("reference", "float32"),
-        *(case(name, dtype) for name in ("xla", "tpu") for dtype in ("float32", "bfloat16")),
-        *(case("triton", dtype) for dtype in ("float32", "float16")),
-    ],
-)
+TYPES = {
+    "reference": ["float32"],
+    "xla": ["float32", "bfloat16"],
+    "tpu": ["float32", "bfloat16"],
+    "triton": ["float32", "float16"],
+}
 TOKENS = "u", "step", "b", "c"
 
 
@@ -86,7 +85,7 @@ def assert_right(inputs, ids, name, **keywords):
     assert_within_tolerance(errors, inputs["u"].dtype)
 
 
-@every_type
+@backend_cases(TYPES)
 def test_documents_padding_and_cuts(name, dtype):
     """The TPU's 1,152 channels are three blocks. Triton's 21 end in a ragged strip."""
     size, channels = {"tpu": (16, 1152)}.get(name, (5, 21))
@@ -95,7 +94,7 @@ def test_documents_padding_and_cuts(name, dtype):
 
 
 @pytest.mark.parametrize("exponents", [(-9, -8), (-6, 3), (0, 0.3), (3, 3.3)], ids=str)
-@every_type
+@backend_cases(TYPES, "exhaustive")
 def test_decays_from_none_to_total(name, dtype, exponents):
     inputs = sample(dtype, 1, 35, 8, 128, exponents)
     # So that the largest steps leave the outputs, and the smallest the gradients, within float16.

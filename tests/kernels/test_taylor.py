@@ -12,7 +12,7 @@ from pallas_kernels.taylor.api import TAYLOR
 from tests.kernels.backends import (
     TOLERANCE,
     assert_close,
-    case,
+    backend_cases,
     in_float64,
     in_pieces,
     normal,
@@ -29,12 +29,9 @@ TYPES = {
     "hopper": ["bfloat16"],
     "triton": ["float32", "float16"],
 }
-every_type = pytest.mark.parametrize(
-    "name, dtype", [case(name, dtype) for name, dtypes in TYPES.items() for dtype in dtypes]
-)
-every_backend = pytest.mark.parametrize(
-    "name, dtype", [case(name, dtypes[0]) for name, dtypes in TYPES.items()]
-)
+FIRST_TYPES = {name: dtypes[:1] for name, dtypes in TYPES.items()}
+every_type = backend_cases(TYPES)
+every_backend = backend_cases(FIRST_TYPES, "exhaustive")
 
 
 def definition(q, k, v, *, segment_ids, log_decay):
@@ -115,7 +112,7 @@ def test_padding_leaves_the_state_alone_even_if_it_holds_nan(name, dtype):
         jax.tree.map(np.testing.assert_array_equal, after, before)
 
 
-@every_backend
+@backend_cases(FIRST_TYPES)
 def test_the_state_is_the_same_for_every_back_end(name, dtype):
     arrays = normal(1, (1, 70, 2, 16), (1, 70, 2, 16), (1, 70, 2, 64), dtype=dtype)
     empty = init_taylor_state(1, 2, 16, 64)

@@ -13,7 +13,9 @@ from pallas_kernels.taylor.features import factors
 from tests.kernels.backends import (
     TOLERANCE,
     assert_close,
+    backend_cases,
     case,
+    exhaustive,
     in_pieces,
     normal,
     options,
@@ -26,10 +28,6 @@ TYPES = {
     "tpu": ["float32", "bfloat16"],
     "triton": ["float32", "float16"],
 }
-every_type = pytest.mark.parametrize(
-    "name, dtype", [case(name, dtype) for name, dtypes in TYPES.items() for dtype in dtypes]
-)
-every_backend = pytest.mark.parametrize("name, dtype", [case(name, "float32") for name in TYPES])
 
 
 def recurrence(q, k, v, log_decay, ids):
@@ -131,18 +129,18 @@ def check(name, dtype, gate, **settings):
     assert not {key: error for key, error in errors.items() if not error < TOLERANCE[dtype]}
 
 
-@every_type
+@backend_cases(TYPES, "exhaustive")
 def test_every_strength_of_decay(name, dtype):
     check(name, dtype, gates(1, 301, "none", -0.01, -1, -5, -15, -1e4, "mixed"))
 
 
-@every_type
+@backend_cases(TYPES)
 def test_cuts_documents_and_padding(name, dtype):
     ids = random_segments(0, 2, 183)
     check(name, dtype, gates(2, 183, -0.003, "mixed"), cuts=[182], ids=ids)
 
 
-@pytest.mark.parametrize("name, dtype", [case(name, dtypes[-1]) for name, dtypes in TYPES.items()])
+@backend_cases({name: dtypes[-1:] for name, dtypes in TYPES.items()}, "exhaustive")
 def test_near_identical_keys(name, dtype):
     """dq is then a small difference, for which 16 bits need `precise`, with or without a gate."""
     gate = gates(1, 141, -0.01, -6, "mixed")
@@ -155,8 +153,9 @@ def test_several_blocks_and_strips(name, dtype):
     check(name, dtype, gates(1, length, -0.002), width=width, cuts=[])
 
 
-@pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("dim", [8, 24, 32])
+@pytest.mark.slow
+@pytest.mark.parametrize("gated", [exhaustive(False), True])
+@pytest.mark.parametrize("dim", [exhaustive(8), 24, exhaustive(32)])
 @pytest.mark.parametrize("name", ["tpu", pytest.param("triton", marks=pytest.mark.triton)])
 def test_other_feature_widths(name, dim, gated):
     """Each width runs in both types, one with the gate and one without."""
@@ -166,7 +165,7 @@ def test_other_feature_widths(name, dim, gated):
     check(name, dtype, gate, dim=dim, cuts=[length - 1], ids=ids, gated=gated)
 
 
-@every_backend
+@backend_cases(dict.fromkeys(TYPES, ["float32"]), "exhaustive")
 def test_the_gate_at_padding_changes_nothing(name, dtype):
     ids = np.array([[0, 1, 1, 0, 1, 2, 0, 2, 0]])
     arrays, gate = normal(0, *[(1, 9, 1, 16)] * 3), gates(1, 9, -0.3)

@@ -24,7 +24,7 @@ from pallas_kernels.tools.targets import compile_for
 from pallas_kernels.window import reference as window_reference
 from pallas_kernels.window import triton as window
 from pallas_kernels.window.ring import Ring
-from tests.kernels.backends import TOLERANCE, assert_close, normal, options
+from tests.kernels.backends import TOLERANCE, assert_close, exhaustive, normal, options
 
 pytestmark = pytest.mark.triton
 
@@ -142,7 +142,7 @@ def test_decoding_overwrites_the_moments():
 
 @pytest.mark.compilers
 @pytest.mark.parametrize("full", [False, True])
-@pytest.mark.parametrize("width", [64, 112])
+@pytest.mark.parametrize("width", [exhaustive(64), 112])
 @pytest.mark.parametrize("target", report.TARGETS)
 def test_bfloat16_kernels_fit_the_chip(target, width, full):
     kernels = report.compiled_kernels(

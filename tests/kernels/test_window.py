@@ -12,6 +12,7 @@ from pallas_kernels.window.api import WINDOW
 from tests.kernels.backends import (
     TOLERANCE,
     assert_close,
+    backend_cases,
     case,
     in_float64,
     in_pieces,
@@ -28,12 +29,9 @@ TYPES = {
     "tpu": ["float32", "bfloat16"],
     "triton": ["float32", "float16"],
 }
-every_type = pytest.mark.parametrize(
-    "name, dtype", [case(name, dtype) for name, dtypes in TYPES.items() for dtype in dtypes]
-)
-every_backend = pytest.mark.parametrize(
-    "name, dtype", [case(name, dtypes[0]) for name, dtypes in TYPES.items()]
-)
+FIRST_TYPES = {name: dtypes[:1] for name, dtypes in TYPES.items()}
+every_type = backend_cases(TYPES)
+every_backend = backend_cases(FIRST_TYPES, "exhaustive")
 
 
 def definition(q, k, v, *, window, segment_ids, sinks=0):
@@ -89,7 +87,7 @@ def test_full_attention_in_one_pass(name, dtype):
     check(name, dtype, (1, 300, 1, 64), None)
 
 
-@every_backend
+@backend_cases(FIRST_TYPES)
 def test_full_attention_in_pieces(name, dtype):
     ids = random_segments(1, 2, 300)
     check(name, dtype, (2, 300, 1, 64), None, cuts=[150, 151], segment_ids=ids)

@@ -53,11 +53,6 @@ CONFIGS = {
 }
 
 
-@pytest.fixture(params=CONFIGS)
-def name(request):
-    return request.param
-
-
 @functools.cache
 def build(name, dtype="float32"):
     """A mixer with weights large enough for every path through it to matter."""
@@ -83,6 +78,10 @@ def test_every_public_mixer_is_in_this_suite():
     assert public == {type(config) for config in CONFIGS.values()}
 
 
+@pytest.mark.parametrize(
+    "name",
+    [n if n in ("taylor", "conv") else pytest.param(n, marks=pytest.mark.slow) for n in CONFIGS],
+)
 def test_contracts(name):
     config = CONFIGS[name]
     # Finite differences compile two more backward passes, so the slow tests have the others.

@@ -9,6 +9,7 @@ from flax import nnx
 import based_jax
 from based_jax import mixers
 from based_jax.mixers.base import mixer_for
+from tests.kernels.backends import exhaustive
 from tests.mixers.test_contracts import CONFIGS, LENGTH, WIDTH, build, call, inputs
 from tests.pretrained.test_special_tokens import CHAIN
 
@@ -30,7 +31,10 @@ def test_one_pass_equals_token_steps_when_a_strong_decay_comes_and_goes(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*CONFIGS, "performer"])
+@pytest.mark.parametrize(
+    "name",
+    [n if n in ("taylor", "window", "mamba") else exhaustive(n) for n in (*CONFIGS, "performer")],
+)
 def test_jaxs_64_bit_mode_changes_no_mixer(name):
     x = np.asarray(inputs())
     config = CONFIGS.get(name, mixers.LinearConfig(heads=2, feature_map="performer"))

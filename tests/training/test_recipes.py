@@ -24,7 +24,7 @@ from based_jax.system.mesh import make_mesh
 from based_jax.training.schedule import Schedule
 from based_jax.training.step import Trainer
 from tests.cli.commands import based, metrics
-from tests.kernels.backends import assert_close
+from tests.kernels.backends import assert_close, exhaustive
 from tests.training.small_runs import (
     arrays,
     assert_same_bits,
@@ -260,7 +260,7 @@ def die_at_step_5(step, model, row):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [*map(exhaustive, list(RECIPES)[:-1]), "from python"])
 def test_a_killed_run_resumes_bit_for_bit(recipe, parent, tmp_path, capsys):
     program = (
         "import sys, tests.training.test_recipes as t; t.cook(*sys.argv[1:], [t.die_at_step_5])"
