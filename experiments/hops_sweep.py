@@ -39,18 +39,18 @@ SCALES = {
     "paper": Scale(16, [*_WIDE, *_LONG], [1e-3, 2e-3], [0, 1, 2, 3, 4], True),
 }
 KINDS = {"F": "attention", "R": "memory"}
-SMALL, MEDIUM, LARGE = (RoundedMemoryConfig(*x) for x in [(1, 1, 2), (2, 2, 4), (12, 4, 8)])
+SMALL, LARGE = RoundedMemoryConfig(1, 1, 2), RoundedMemoryConfig(12, 4, 8)
 QUESTIONS = {
     "depth": [("FFF", SMALL), ("FF", SMALL), ("F", SMALL)],
     "stand-ins": [("FRR", SMALL), ("RRR", SMALL)],
-    "placement": [("FRFR", SMALL), ("RRF", SMALL)],
-    "state": [("FRR", LARGE), ("RRR", MEDIUM), ("RRR", LARGE)],
+    "placement": [("FRFR", SMALL)],
+    "state": [("RRR", LARGE)],
     "control": [("RRR", SMALL)],
 }
 TITLES = {
     "depth": "Full layers alone",
     "stand-ins": "A state smaller than the tables",
-    "placement": "The same state, in other places",
+    "placement": "The same state, with two full layers",
     "state": "A state larger than the tables",
     "control": "The small state, and tables that fit it",
 }
