@@ -67,7 +67,7 @@ def draw(rows: list[Row], workdir: epath.Path) -> None:
     reach.set(
         xlabel="tokens from value to query", ylabel="test accuracy", title=title, ylim=(0, 1.03)
     )
-    reach.legend()
+    reach.legend(loc="upper left", bbox_to_anchor=(1, 1))
     plotting.save_figure(figure, workdir / "equal_state.png")
 
 

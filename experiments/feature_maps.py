@@ -56,7 +56,7 @@ def draw(rows: list[Row], workdir: epath.Path) -> None:
             lambda row: recall.hardest(row)["accuracy"],
         )
         axes.set(xscale="log", xlabel=label, ylabel="test accuracy", ylim=(0, 1.03))
-        plotting.plain_log_labels(axes.xaxis)
+        plotting.readable_log_labels(axes.xaxis)
     figure.suptitle(f"Recall of {recall.describe_sets(rows[0], slice(-1, None))}")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
     plotting.save_figure(figure, workdir / "feature_maps.png")

@@ -90,20 +90,21 @@ def plan(values: flags.FlagValues) -> Sweep:
 
 def draw(rows: list[Row], workdir: epath.Path) -> None:
     # The bound bites far below any model's state, so it has a panel of its own.
-    figure, (bound, axes) = plotting.new_figure(2, panel_size=(4.5, 4.5))
-    axes.get_gridspec().set_width_ratios([1, 3.5])
+    figure, _ = plotting.new_figure(panel_size=(9, 4.5))
+    figure.clear()
+    bound, axes = figure.subplots(1, 2, sharey=True, width_ratios=[1, 3.5])
     draw_curves(axes, rows, recall.model_name, lambda row: row["state_bytes"])
     tasks = [v.task for v in TaskData(from_fields(Config, rows[0]["config"])).test]
-    sizes = np.geomspace(1, min(row["state_bytes"] for row in rows), 200)
+    sizes = np.geomspace(1, max(row["state_bytes"] for row in rows), 200)
     limit = [np.mean([best_accuracy(task, 8 * size) for task in tasks]) for size in sizes]
     bound.plot(sizes, limit, "--", color="0.3")
     bound.fill_between(sizes, limit, 1, color="0.9")
     bound.set(xscale="log", xlabel="state (bytes)", ylabel="test accuracy", ylim=(0, 1.03))
-    bound.set(title="Bound for any model")
+    bound.set(title="Bound for any model", xlim=(1, 4 * sizes[np.argmax(limit)]))
     axes.set(xscale="log", xlabel="measured state (bytes)", ylim=(0, 1.03))
     axes.set(title=f"Recall of {recall.describe_sets(rows[0])}")
-    for panel in (bound, axes):
-        plotting.plain_log_labels(panel.xaxis)
+    plotting.plain_log_labels(axes.xaxis)
+    bound.xaxis.set_major_formatter("{x:g}")
     figure.legend(loc="outside right upper")
     plotting.save_figure(figure, workdir / "recall_tradeoff.png")
 
