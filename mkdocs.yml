@@ -5,6 +5,7 @@ use_directory_urls: false
 exclude_docs: /tools/
 hooks: [docs/tools/linked_source.py]
 validation: {omitted_files: warn, unrecognized_links: warn, absolute_links: warn, anchors: warn}
+extra_css: [tables.css]
 theme:
   name: material
   font: false
