@@ -79,6 +79,7 @@ def plan(values: flags.FlagValues) -> Sweep:
     return Sweep(points, scale.rates, scale.seeds)
 
 
+@plotting.styled()
 def draw(rows: list[Row], workdir: epath.Path) -> None:
     figure, (depth, *others) = plotting.new_figure(4, columns=2)
 

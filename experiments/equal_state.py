@@ -27,6 +27,7 @@ def plan(values: flags.FlagValues) -> Sweep:
     return recall.sweep(scale, [update_rules.matched(scale, n, d) for d in dims for n in names])
 
 
+@plotting.styled()
 def draw(rows: list[Row], workdir: epath.Path) -> None:
     figure, (frontier, errors, reach) = plotting.new_figure(3)
     if len(chosen(rows)) > len(set(map(recall.model_name, rows))):

@@ -44,6 +44,7 @@ def plan(values: flags.FlagValues) -> Sweep:
     return recall.sweep(scale, points)
 
 
+@plotting.styled()
 def draw(rows: list[Row], workdir: epath.Path) -> None:
     figure, panels = plotting.new_figure(2)
     labels = {"state_bytes": "measured state (bytes)", "parameters": "parameters"}

@@ -103,6 +103,7 @@ def _memory(seeds: list[Row]) -> str:
     return seeds[0]["point"]["variant"].partition(" for ")[0]
 
 
+@plotting.styled()
 def draw(rows: list[Row], workdir: epath.Path) -> None:
     points, names, places = chosen(rows), [], []
     for question, group in itertools.groupby(points, lambda seeds: seeds[0]["point"]["question"]):

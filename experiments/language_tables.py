@@ -54,6 +54,7 @@ def _line(seeds: list[Row]) -> dict[str, str]:
     return line
 
 
+@plotting.styled()
 def _draw_perplexities(points: list[list[Row]], path: epath.Path) -> None:
     """Bars are 95% intervals over the test's windows, and dots are seeds."""
     figure, (*panels, reach) = plotting.new_figure(3, panel_size=(4, 3.6))

@@ -146,6 +146,7 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     }
 
 
+@plotting.styled()
 def draw(rows: list[Row], path: epath.Path) -> None:
     figure, (recall, perplexity) = plotting.new_figure(2)
     teacher, handles = rows[0], {}

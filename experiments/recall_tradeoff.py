@@ -88,6 +88,7 @@ def plan(values: flags.FlagValues) -> Sweep:
     return recall.sweep(scale, points)
 
 
+@plotting.styled()
 def draw(rows: list[Row], workdir: epath.Path) -> None:
     # The bound bites far below any model's state, so it has a panel of its own.
     figure, _ = plotting.new_figure(panel_size=(9, 4.5))

@@ -60,6 +60,7 @@ def model(middle: str) -> ModelConfig:
     )
 
 
+@plotting.styled()
 def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     scale = SCALES[values.scale]
     corpus, tokenizer = workdir / "passages.txt", workdir / "tokenizer.json"

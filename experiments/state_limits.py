@@ -56,6 +56,7 @@ def plan(values: flags.FlagValues) -> Sweep:
     return Sweep(points[1::5] if values.scale == "smoke" else points, scale.rates, scale.seeds)
 
 
+@plotting.styled()
 def draw(rows: list[Row], workdir: epath.Path) -> None:
     figure, panels = plotting.new_figure(6)
     for index, (kind, title) in enumerate(TITLES.items()):

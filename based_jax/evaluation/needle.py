@@ -51,25 +51,26 @@ def draw(cells: list[Row], path: str) -> None:
 
     kinds = list(dict.fromkeys(cell["kind"] for cell in cells))
     lengths = sorted({cell["length"] for cell in cells})
-    figure, panels = plotting.new_figure(len(kinds), panel_size=(1.6 + 1.1 * len(lengths), 4))
-    for axes, kind in zip(panels, kinds, strict=True):
-        grid = np.full((DEPTHS, len(lengths)), np.nan)
-        for cell in (cell for cell in cells if cell["kind"] == kind):
-            row, column, share = (
-                int(cell["depth"] * DEPTHS),
-                lengths.index(cell["length"]),
-                cell["accuracy"],
-            )
-            grid[row, column], colour = share, "white" if share < 0.6 else "black"
-            text = f"{share:.0%}\n{cell['low']:.0%} to {cell['high']:.0%}"
-            axes.text(column, row, text, ha="center", va="center", color=colour, size="x-small")
-        image = axes.imshow(grid, vmin=0, vmax=1, aspect="auto")
-        axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths])
-        axes.set_yticks(np.arange(DEPTHS + 1)[::2] - 0.5, ["start", "25%", "50%", "75%", "end"])
-        axes.set(title=f"{kind}-key", xlabel="tokens", ylabel="the needle's place")
-        axes.grid(False)
-    figure.colorbar(image, ax=panels, label="accuracy")
-    plotting.save_figure(figure, path)
+    with plotting.styled():
+        figure, panels = plotting.new_figure(len(kinds), panel_size=(1.6 + 1.1 * len(lengths), 4))
+        for axes, kind in zip(panels, kinds, strict=True):
+            grid = np.full((DEPTHS, len(lengths)), np.nan)
+            for cell in (cell for cell in cells if cell["kind"] == kind):
+                row, column, share = (
+                    int(cell["depth"] * DEPTHS),
+                    lengths.index(cell["length"]),
+                    cell["accuracy"],
+                )
+                grid[row, column], colour = share, "white" if share < 0.6 else "black"
+                text = f"{share:.0%}\n{cell['low']:.0%} to {cell['high']:.0%}"
+                axes.text(column, row, text, ha="center", va="center", color=colour, size="x-small")
+            image = axes.imshow(grid, vmin=0, vmax=1, aspect="auto")
+            axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths])
+            axes.set_yticks(np.arange(DEPTHS + 1)[::2] - 0.5, ["start", "25%", "50%", "75%", "end"])
+            axes.set(title=f"{kind}-key", xlabel="tokens", ylabel="the needle's place")
+            axes.grid(False)
+        figure.colorbar(image, ax=panels, label="accuracy")
+        plotting.save_figure(figure, path)
 
 
 def _questions(model: TextModel, kind: str, length: int, count: int, seed: int) -> Iterator[tuple]:

@@ -21,6 +21,7 @@ DASHES, MOST_MARKED, MOST_TICKS = ("-", "--", ":", "-."), 30, 8
 _SPREAD_WIDELY = ("state_bytes", "parameters", "flops", "learning_rate")
 
 
+@plotting.styled()
 def plot(
     paths: Sequence[str | os.PathLike],
     output: str | os.PathLike,

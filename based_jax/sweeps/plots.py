@@ -64,6 +64,7 @@ def draw_bars(axes: Any, rows: list[Row], name: Callable[[Row], str]) -> None:
     axes.invert_yaxis()
 
 
+@plotting.styled()
 def draw_sweep(rows: list[Row], workdir: epath.Path) -> None:
     """Each point's main score against its size, for a sweep that has no plot of its own."""
     budgets = [what for what, label in BUDGET_LABELS.items() if label in rows[0]["point"]]

@@ -1,8 +1,10 @@
 """The one plotting style."""
 
+import contextlib
 import io
 import os
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 import matplotlib
@@ -26,11 +28,17 @@ SHORT_NUMBERS = ticker.FuncFormatter(
 )
 
 
+@contextlib.contextmanager
+def styled() -> Iterator[None]:
+    """Goes around the drawing and saving of a figure, so a user's own plots keep their style."""
+    with matplotlib.rc_context(STYLE):
+        yield
+
+
 def new_figure(
     panels: int = 1, columns: int = 3, panel_size: tuple[float, float] = (5, 4)
 ) -> tuple[Figure, list[Any]]:
     """A grid of panels, on no screen."""
-    matplotlib.rcParams.update(STYLE)
     rows, columns = -(-panels // columns), min(panels, columns)
     figure = Figure(
         figsize=(1 + panel_size[0] * columns, panel_size[1] * rows), layout="constrained"

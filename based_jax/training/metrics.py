@@ -90,6 +90,7 @@ class MetricsLog:
             for path in epath.Path(self._staging.name).iterdir():
                 storage.write_atomically(self._board / path.name, path.read_bytes())
 
+    @plotting.styled()
     def plot(self) -> None:
         if self._events is None:
             return

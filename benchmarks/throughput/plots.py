@@ -9,6 +9,7 @@ from based_jax.system import plotting
 from benchmarks.throughput.timing import Row
 
 
+@plotting.styled()
 def draw(rows: list[Row], workdir: epath.Path) -> list[str]:
     """Writes kernels.png and models.png, and returns the paths of those that have a panel."""
     groups = collections.defaultdict(list)

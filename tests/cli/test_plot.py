@@ -5,6 +5,7 @@ import math
 import pathlib
 import shutil
 
+import matplotlib
 import pytest
 from etils import epath
 from matplotlib.figure import Figure
@@ -133,3 +134,10 @@ def test_a_perplexity_that_overflowed_is_infinite(tmp_path):
 def test_no_number_in_a_stored_row_breaks_json():
     row = {"curve": [(1, math.nan)], "sets": [{"loss": math.inf}]}
     assert json.dumps(storage.finite(row)) == '{"curve": [[1, null]], "sets": [{"loss": null}]}'
+
+
+def test_our_style_is_on_our_plots_and_not_on_the_users(drawn):
+    with matplotlib.rc_context({"text.parse_math": True, "axes.grid": False}):
+        axes, _ = drawn(FIRST_RELEASE / "run")
+        assert not axes.xaxis.label.get_parse_math()
+        assert matplotlib.rcParams["text.parse_math"] and not matplotlib.rcParams["axes.grid"]
