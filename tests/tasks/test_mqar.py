@@ -64,6 +64,12 @@ def test_the_solver_is_exact_and_only_the_authors_filler_collides(seed):
     assert tokens.min() >= 0 and tokens.max() < clean.vocab_size
 
 
+def test_keys_fill_the_lower_half_less_zero_and_values_the_upper():
+    tokens = MQAR(vocab_size=12, length=8, pairs=2).sample(200, 0).tokens
+    assert set(tokens[:, 0:4:2].flat) == {1, 2, 3, 4, 5}
+    assert set(tokens[:, 1:4:2].flat) == {6, 7, 8, 9, 10, 11}
+
+
 def test_a_seed_fixes_everything():
     first, again, other = (np.stack(MQAR().sample(5, seed)) for seed in (3, 3, 4))
     assert (first == again).all() and (first != other).any()
