@@ -80,3 +80,10 @@ def test_new_paths_keep_the_configs_format():
     config = load_config("tiny", ["data.format=uint16"])
     assert with_paths(config, train="a").data.format == "uint16"
     assert with_paths(config, "text", train="a").data.format == "text"
+
+
+def test_an_override_reaches_a_lists_last_item_and_no_further():
+    layers = "model.layers=[conv, taylor]"
+    assert load_config("tiny", [layers, "model.layers.1=window"]).model.layers == ("conv", "window")
+    with pytest.raises(UserError, match="items are 0 to 1"):
+        load_config("tiny", [layers, "model.layers.2=window"])

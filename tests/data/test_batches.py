@@ -60,3 +60,11 @@ def test_the_default_corpus_is_split_by_file():
     train, held_out = (set(stdlib_files(held_out=side)) for side in (False, True))
     assert len(train) > 8 * len(held_out) > 0
     assert not train & held_out
+
+
+@pytest.mark.parametrize("length, count", [(3, 10), (11, 2), (32, 1), (33, 0)])
+def test_training_sequences_are_whole(source, length, count):
+    sequences = Sequences(source, DataConfig(length=length), 257)
+    assert len(sequences) == count
+    labelled = [label for i in range(count) for label in sequences[i].labels]
+    assert labelled == IDS[1 : 1 + count * length].tolist()

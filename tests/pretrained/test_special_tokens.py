@@ -105,6 +105,7 @@ def test_generation_stops_at_any_end_token_and_keeps_its_first_space(tmp_path):
     [
         ("--prompt=caf\udce9", "not UTF-8"),
         ("--stop_token=99999999999", "from 0 to 316"),
+        ("--stop_token=317", "from 0 to 316"),
         ("--max_new_tokens=2000000000", "max_new_tokens must"),
         ("--max_new_tokens=1000000000", "lower max_new_tokens"),
     ],
