@@ -61,6 +61,16 @@ def model(middle: str) -> ModelConfig:
 
 
 @plotting.styled()
+def draw(curves: dict[str, jax.Array], repeat: slice, path: epath.Path) -> None:
+    figure, (axes,) = plotting.new_figure()
+    for name, losses in curves.items():
+        axes.plot(range(1, len(losses) + 1), losses, label=name)
+    axes.axvspan(repeat.start + 1, repeat.stop, color="0.92", label="the repeats")
+    axes.set(xlabel="position", ylabel="held-out loss (nats)", title="Passages that repeat")
+    figure.legend(loc="outside lower center", ncols=3)
+    plotting.save_figure(figure, path)
+
+
 def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
     scale = SCALES[values.scale]
     corpus, tokenizer = workdir / "passages.txt", workdir / "tokenizer.json"
@@ -77,8 +87,7 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
         right = trained.logits(features).argmax(-1) == labels
         return token_losses(trained, features, labels).mean(0), right[:, repeat].mean()
 
-    rows = []
-    figure, (axes,) = plotting.new_figure()
+    rows, curves = [], {}
     for name, middle in ("with Taylor", "taylor"), ("a window in its place", "window"):
         config = Config(
             model(middle),
@@ -88,7 +97,7 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
         )
         program.finished(train(config, workdir / middle))
         losses, accuracy = score(load(workdir / middle))
-        axes.plot(range(1, length), losses, label=name)
+        curves[name] = losses
         rows.append(
             {
                 "model": name,
@@ -97,10 +106,7 @@ def run(values: flags.FlagValues, workdir: epath.Path) -> dict[str, Any]:
                 "repeat_accuracy": float(accuracy),
             }
         )
-    axes.axvspan(repeat.start + 1, repeat.stop, color="0.92", label="the repeats")
-    axes.set(xlabel="position", ylabel="held-out loss (nats)", title="Passages that repeat")
-    figure.legend(loc="outside lower center", ncols=3)
-    plotting.save_figure(figure, workdir / "repeats.png")
+    draw(curves, repeat, workdir / "repeats.png")
     return {"chance_loss": math.log(WORDS), "rows": rows}
 
 
