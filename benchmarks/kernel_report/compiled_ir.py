@@ -33,7 +33,7 @@ ADDRESS_SPACING = 1 << 36
 def simulated_gpu(target: str) -> Iterator[None]:
     """Within this, `implementation="triton"` runs what it would on an `a100` or an `h100`."""
     gpu = GPUS[target]
-    chip = chips.Chip("gpu", gpu.name, present=True, capability=gpu.capability)
+    chip = chips.Chip("gpu", gpu.name, True, gpu.capability, gpu.multiprocessors)
     with (
         mock.patch.object(chips, "chip_of", lambda device: chip),
         mock.patch.object(jax_triton, "triton_call", _triton_call),

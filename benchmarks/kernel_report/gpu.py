@@ -1,42 +1,26 @@
 """What NVIDIA's compiler makes of the Hopper and Triton kernels, for GPUs that are not present."""
 
 import itertools
+import math
 import multiprocessing
 import os
-import re
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from unittest import mock
 
 import jax
 
+from based_jax.description.estimate import hlo
+from based_jax.description.estimate.work import NO_WORK, memory_bytes
 from benchmarks.kernel_report import programs
+from benchmarks.kernel_report.figures import Kernel, Work, assemble, number
 from benchmarks.kernel_report.programs import Program
+from pallas_kernels.core.gpus import GPUS
 from pallas_kernels.tools.targets import compile_for
 
 TARGETS = "a100", "h100"
-
-
-class Kernel(NamedTuple):
-    """The static figures of one compiled kernel.
-
-    Attributes:
-        registers: per thread, of at most 255.
-        spill_bytes: per thread, stores and loads together.
-        shared_bytes: per block.
-        matrix_instructions: `mma`s and `wgmma`s in the code. A loop's body counts once.
-        serialized: whether the assembler gave up on running `wgmma`s asynchronously.
-    """
-
-    name: str
-    registers: int
-    spill_bytes: int
-    shared_bytes: int
-    matrix_instructions: int
-    serialized: bool
 
 
 def rows(backend: str) -> list[dict]:
@@ -74,10 +58,12 @@ def _cases(backend: str) -> Iterator[tuple[str, list[Program]]]:
 
 
 def compiled_kernels(target: str, *calls: Program, ptxas: str = "ptxas") -> list[Kernel]:
-    """Compiles the programs, and lists their kernels in order. `ptxas` assembles Triton's.
+    """Compiles the programs, and lists their kernels in order. `ptxas` assembles Triton's."""
+    return compiled_programs(target, *calls, ptxas=ptxas).kernels
 
-    The compilers learn where to dump on import, and dump a kernel once, so a fresh process works.
-    """
+
+def compiled_programs(target: str, *calls: Program, ptxas: str = "ptxas") -> Work:
+    """The compilers learn where to dump on import, and dump a kernel once, so a process is made."""
     context = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -91,47 +77,47 @@ def _dump_into(folder: str) -> None:
     jax.config.update("jax_enable_compilation_cache", False)
 
 
-def _compile_and_read(
-    folder: Path, target: str, calls: tuple[Program, ...], ptxas: str
-) -> list[Kernel]:
-    for function, arguments in calls:
-        compile_for(target, function, *arguments)
+def _compile_and_read(folder: Path, target: str, calls: tuple[Program, ...], ptxas: str) -> Work:
+    import jax_triton
+    from jax.experimental.pallas import mosaic_gpu
+
+    # No dump has the grid.
+    with (
+        mock.patch.object(jax_triton, "triton_call", wraps=jax_triton.triton_call) as triton_calls,
+        mock.patch.object(mosaic_gpu, "kernel", wraps=mosaic_gpu.kernel) as mosaic_calls,
+    ):
+        texts = [compile_for(target, f, *arguments).as_text() or "" for f, arguments in calls]
     # Mosaic's dumps are numbered in the order of the program.
-    mosaic = sorted(folder.glob("*.ptxas"), key=lambda log: _number(r"(\d+)$", log.stem))
+    mosaic = sorted(folder.glob("*.ptxas"), key=lambda log: number(r"(\d+)$", log.stem))
     triton = sorted(folder.glob("*/*.ptx"), key=os.path.getmtime)
-    return [*map(_read_mosaic, mosaic), *(_read_triton(path, ptxas) for path in triton)]
+    kernels = [_read_mosaic(log, mosaic_calls.call_args_list, target) for log in mosaic]
+    kernels += [_read_triton(path, triton_calls.call_args_list, target, ptxas) for path in triton]
+    moved = [size for text in texts for size in _bytes_of_launches(hlo.Program(text))]
+    return Work(kernels, len(moved), sum(moved))
 
 
-def _read_mosaic(log: Path) -> Kernel:
-    shared = _number(r"smem_scratch_bytes=(\d+)", log.with_suffix(".resources.txt").read_text())
+def _bytes_of_launches(program: hlo.Program) -> list[float]:
+    steps = [step for step in program.entry if step.opcode not in NO_WORK]
+    return [memory_bytes(program, step) for step in steps]
+
+
+def _read_mosaic(log: Path, calls: list, target: str) -> Kernel:
+    shared = number(r"smem_scratch_bytes=(\d+)", log.with_suffix(".resources.txt").read_text())
     name = log.stem.rpartition("_")[0]
-    return _kernel(name, log.with_suffix(".ptx").read_text(), log.read_text(), shared)
+    grid = next(call.kwargs["grid"] for call in calls if call.kwargs["kernel_name"] == name)
+    ptx = log.with_suffix(".ptx").read_text()
+    return Kernel.of(name, ptx, log.read_text(), shared, math.prod(grid), GPUS[target])
 
 
-def _read_triton(path: Path, ptxas: str) -> Kernel:
-    # A launch assembles the PTX with XLA's ptxas, which `compile_for` has put first on PATH.
-    ptx = path.read_text()
-    (architecture,) = re.findall(r"^\.target (\w+)", ptx, re.MULTILINE)
-    command = [ptxas, "-v", f"-arch={architecture}", str(path), "-o", f"{path}.cubin"]
-    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    shared = _number(r"shared_mem_bytes: (\d+)", path.with_suffix(".compile_info").read_text())
-    is_reverse = "reverse=True" in path.with_name("config").read_text()
-    return _kernel(f"{path.stem}_reverse" if is_reverse else path.stem, ptx, log, shared)
-
-
-def _kernel(name: str, ptx: str, log: str, shared_bytes: int) -> Kernel:
-    return Kernel(
-        name=name,
-        registers=_number(r"Used (\d+) registers", log),
-        spill_bytes=sum(_number(rf"(\d+) bytes spill {way}", log) for way in ("stores", "loads")),
-        shared_bytes=shared_bytes,
-        matrix_instructions=len(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async)", ptx)),
-        serialized="serialized" in log,
+def _read_triton(path: Path, calls: list, target: str, ptxas: str) -> Kernel:
+    config = "".join(path.with_name("config").read_text().split())
+    launch = next(
+        call.kwargs
+        for call in calls
+        if call.kwargs["name"] == path.stem and repr(call.kwargs["plan"]).replace(" ", "") in config
     )
-
-
-def _number(pattern: str, text: str) -> int:
-    match = re.search(pattern, text)
-    if match is None:
-        raise ValueError(f"the compiler's report has changed: no {pattern!r} in {text!r}")
-    return int(match[1])
+    marks = [mark for mark in ("summary", "reverse") if getattr(launch["plan"], mark, False)]
+    shared = number(r"shared_mem_bytes: (\d+)", path.with_suffix(".compile_info").read_text())
+    # A launch assembles the PTX with XLA's ptxas, which `compile_for` has put first on PATH.
+    ptx, name = path.read_text(), "_".join([path.stem, *marks])
+    return Kernel.of(name, ptx, assemble(ptx, ptxas), shared, launch["grid"][0], GPUS[target])

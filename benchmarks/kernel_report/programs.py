@@ -94,6 +94,26 @@ def selective(backend: str, state_dim: int = 16, channels: int = 2048) -> list[P
     return [both_passes(scan, arguments(2048)), (scan, arguments(1))]
 
 
+def at_training_size(operation: str, backend: str, batch: int = 8, length: int = 2048) -> Program:
+    """Both passes of `taylor` or the `delta rule` as a user calls them, with the plan they get."""
+    tokens = batch, length, HEADS
+    if operation == "taylor":
+        q, v = (ShapeDtypeStruct((*tokens, n), jnp.bfloat16) for n in (16, 64))
+        return both_passes(functools.partial(_public_taylor, backend), (q, q, v))
+    q, gate = ShapeDtypeStruct((*tokens, 128), jnp.bfloat16), ShapeDtypeStruct(tokens, jnp.float32)
+    return both_passes(functools.partial(_public_delta_rule, backend), (q, q, q, gate, gate))
+
+
+def _public_taylor(backend: str, *qkv: jax.Array) -> jax.Array:
+    return taylor_api.taylor_attention(*qkv, implementation=backend)[0]
+
+
+def _public_delta_rule(backend: str, *inputs: Any) -> jax.Array:
+    *qkv, gate, strength = inputs
+    options = {"log_decay": gate, "strength": strength, "implementation": backend}
+    return linear_api.linear_attention(*qkv, **options)[0]
+
+
 def both_passes(function: Callable[..., Any], arguments: tuple, fixed: int = 0) -> Program:
     """`function` with the gradients of all but its last `fixed` arguments."""
     return functools.partial(_pull_back, function, len(arguments) - fixed), arguments

@@ -13,12 +13,14 @@ class Chip(NamedTuple):
 
     Attributes:
         capability: an NVIDIA GPU's compute capability where it is known, such as 86 for 8.6.
+        multiprocessors: likewise.
     """
 
     platform: str
     kind: str
     present: bool
     capability: int | None = None
+    multiprocessors: int | None = None
 
     @property
     def family(self) -> str:
@@ -46,9 +48,11 @@ def chip_of(device: Any) -> Chip:
         return Chip(platform, kind, present=True)
     local = jax.local_devices()[0]
     if local.device_kind != kind:
-        known = {gpu.name: gpu.capability for gpu in GPUS.values()}
-        return Chip(platform, kind, present=False, capability=known.get(kind))
+        gpu = next((gpu for gpu in GPUS.values() if gpu.name == kind), None)
+        sizes = () if gpu is None else (gpu.capability, gpu.multiprocessors)
+        return Chip(platform, kind, False, *sizes)
     # A TPU has none, and an AMD GPU's is a name such as gfx942.
     version = re.fullmatch(r"(\d+)\.(\d)", getattr(local, "compute_capability", ""))
     capability = int(version[1] + version[2]) if version else None
-    return Chip(platform, kind, present=True, capability=capability)
+    cores = getattr(local, "core_count", None) if capability else None
+    return Chip(platform, kind, present=True, capability=capability, multiprocessors=cores)

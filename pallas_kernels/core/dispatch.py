@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from pallas_kernels.core import settings, tuning
+from pallas_kernels.core import settings, stretches, tuning
 from pallas_kernels.core.candidates import XLA, Candidate, Case, Decision, describe_call
 from pallas_kernels.core.chips import Chip, target_chip
 from pallas_kernels.core.derivatives import with_reverse_mode_of
@@ -40,7 +40,8 @@ class Operation:
     """An operation's back ends, each a module of `package` with `unsupported` and `attend`.
 
     A fused one may list in `TILES` other keywords for `attend`, which `auto` times beside its own.
-    If they suit only some calls, `has_room(case)` says which.
+    If they suit only some calls, `has_room(case)` says which. If `attend` takes `stretches`,
+    `blocks(case)` is the number of blocks in its narrowest kernel without them.
 
     Attributes:
         package: where those modules are, beside one named `self_check`.
@@ -83,13 +84,24 @@ class Operation:
         obstacles = self.obstacles(case, target_chip())
         return [*(name for name in obstacles if obstacles[name] is None), "xla"]
 
-    def candidates(self, name: str, case: Case) -> list[Candidate]:
-        """A fused back end with its own tiles, and with the others that are worth timing."""
-        backend = self.load(name)
+    def candidates(self, name: str, case: Case, chip: Chip | None = None) -> list[Candidate]:
+        """A back end with its own plan, and then with the others that are worth timing.
+
+        A candidate spells out its stretches, so that the self-check's few rows get the call's.
+        """
+        backend, chip = self.load(name), chip or target_chip()
+        splits = [1]
+        if hasattr(backend, "blocks") and chip.multiprocessors:
+            own = stretches.enough_stretches(
+                backend.blocks(case), case.length, chip.multiprocessors
+            )
+            finer = min(2 * own, stretches.most_stretches(case.length))
+            splits = list(dict.fromkeys([own, 1, finer] if own > 1 else [1]))
+        plans = [{"stretches": count} if count > 1 else {} for count in splits]
         large = not case.decodes and case.batch * case.length >= FEWEST_TOKENS_TO_TUNE
-        tuned = large and (not hasattr(backend, "has_room") or backend.has_room(case))
-        others = getattr(backend, "TILES", ()) if tuned else ()
-        return [Candidate(name), *(Candidate(name, tuple(tiles.items())) for tiles in others)]
+        if large and (not hasattr(backend, "has_room") or backend.has_room(case)):
+            plans += [tiles | plans[0] for tiles in getattr(backend, "TILES", ())]
+        return [Candidate(name, tuple(plan.items())) for plan in plans]
 
     def choose(self, implementation: str, interpret: bool, case: Case, gradients: bool) -> Choice:
         """The back end that `bind` would run, with or without differentiation."""
@@ -151,10 +163,7 @@ class Operation:
     def _named(
         self, implementation: str | Candidate, interpret: bool, case: Case, chip: Chip
     ) -> Decision:
-        candidate = implementation
-        if not isinstance(candidate, Candidate):
-            candidate = Candidate(candidate)
-        name = candidate.backend
+        name = implementation.backend if isinstance(implementation, Candidate) else implementation
         names = ("auto", *PORTABLE, *self.fused)
         if name not in names:
             raise UserError(f"implementation must be one of {names}, not {implementation!r}")
@@ -163,7 +172,9 @@ class Operation:
             obstacle = f"the device is {chip.kind}; set interpret to run it on the CPU"
         if obstacle:
             raise UserError(f"the {name} back end cannot run this: {obstacle}")
-        return Decision(candidate, "it was asked for")
+        if not isinstance(implementation, Candidate):
+            implementation = self.candidates(name, case, chip)[0]
+        return Decision(implementation, "it was asked for")
 
     def _best(self, case: Case, gradients: bool, chip: Chip) -> Decision:
         obstacles = self.obstacles(case, chip)
@@ -176,11 +187,12 @@ class Operation:
         if chip.present:
             decision = tuning.fastest_right(
                 Trials(self.name, self.load("self_check"), case, gradients),
-                tuple(candidate for name in usable for candidate in self.candidates(name, case)),
+                tuple(plan for name in usable for plan in self.candidates(name, case, chip)),
                 settings.recorded_choice(self._label(case, gradients, chip)),
             )
         elif usable:
-            decision = Decision(Candidate(usable[0]), f"it is the fused kernel for {chip.kind}")
+            own = self.candidates(usable[0], case, chip)[0]
+            decision = Decision(own, f"it is the fused kernel for {chip.kind}")
         else:
             decision = Decision(XLA, "")
         for name, obstacle in refusals.items():

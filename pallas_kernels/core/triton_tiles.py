@@ -1,7 +1,7 @@
 """Inside a Triton kernel: which head a program has, and the tiles of its tokens.
 
 A `plan` has `length`, `heads`, `chunk`, `operand`, the type that matmuls take, and
-`parts`, the programs for each head.
+`parts`, the programs for each head. That of a walk also has `chunks` and `stretches`.
 """
 
 import triton
@@ -55,6 +55,30 @@ def locate(plan: tl.constexpr) -> tuple:
     program = tl.program_id(0)
     row, head = program // (plan.parts * plan.heads), program // plan.parts % plan.heads
     return row.to(tl.int64), head, program % plan.parts
+
+
+@triton.jit
+def own_strip(plan: tl.constexpr) -> tl.tensor:
+    """A walk's strip. A head's parts are the strips of its first stretch, then of its second."""
+    return locate(plan)[2] % (plan.parts // plan.stretches)
+
+
+@triton.jit
+def own_state(plan: tl.constexpr) -> tl.tensor:
+    """The index of a walk's state in [batch, heads, stretches]."""
+    return (tl.program_id(0) // (plan.parts // plan.stretches)).to(tl.int64)
+
+
+@triton.jit
+def own_chunks(plan: tl.constexpr) -> tuple:
+    """The first chunk of a walk's stretch, and how many it has."""
+    most: tl.constexpr = (plan.chunks + plan.stretches - 1) // plan.stretches
+    first = tl.program_id(0) // (plan.parts // plan.stretches) % plan.stretches * most
+    if plan.chunks % plan.stretches == 0:
+        count = tl.full((), most, tl.int32)
+    else:
+        count = tl.minimum(most, plan.chunks - first)
+    return first, count
 
 
 @triton.jit

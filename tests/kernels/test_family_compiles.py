@@ -76,3 +76,5 @@ def test_triton_kernels_fit_the_chip(name, target):
         assert kernel.shared_bytes <= SHARED_BYTES[target], kernel
     # Each entry of the scan's state has a decay of its own, so it has no matrix products.
     assert {kernel.matrix_instructions > 0 for kernel in chunked} == {name != "selective"}
+    if name == "selective":  # The backward pass's loop has eight tokens in its body.
+        assert chunked[-1].barriers <= 2 * 8

@@ -13,7 +13,6 @@ if jax.__version_info__ < OLDEST_JAX_FOR_FUSED:
     pytest.skip("fused kernels need a newer JAX", allow_module_level=True)
 
 from benchmarks.kernel_report import gpu, programs
-from pallas_kernels.core.gpus import GPUS
 from pallas_kernels.core.segments import PADDING
 from pallas_kernels.taylor import hopper, reference
 from pallas_kernels.taylor.api import TAYLOR
@@ -115,8 +114,7 @@ def test_kernels_use_wgmma_and_fit_twice_without_spills(value_dim, extras, gradi
     for kernel in kernels:
         assert kernel.spill_bytes == 0, kernel
         assert kernel.matrix_instructions > 0 and not kernel.serialized, kernel
-        # The hardware sets aside 1 KiB for each block.
-        assert 2 * (kernel.shared_bytes + 1024) <= GPUS["h100"].shared_kib * 1024, kernel
+        assert kernel.resident >= 2, kernel
 
 
 @pytest.mark.compilers

@@ -16,10 +16,6 @@ LAUNCH_SECONDS, HOP_SECONDS = 2e-6, 1e-6
 
 KERNELS = "fused kernels"
 _KERNEL_TARGETS = re.compile("mosaic_gpu|triton|tpu_custom_call|fmha")
-_NO_WORK = {
-    *("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"),
-    *("after-all", "add-dependency", "partition-id", "replica-id"),
-}
 # A TPU's prefetches, which run beside its other work, and calls that only name a buffer.
 _NO_TIME_ON_TPU = re.compile("copy-start|slice-start|AllocateBuffer|ConcatBitcast|Assume")
 
@@ -89,7 +85,7 @@ class Timeline:
         under_way: dict[Instruction, tuple[Cost, float]] = {}
         fused_under_way: collections.deque[tuple[Cost, float]] = collections.deque()
         for step in computation:
-            if step.opcode in _NO_WORK or step.opcode.endswith("async-update"):
+            if step.opcode in work.NO_WORK or step.opcode.endswith("async-update"):
                 continue
             if step.opcode.endswith("-done"):
                 if step.operands[0] in under_way:

@@ -6,6 +6,10 @@ import re
 from based_jax.description.estimate.hlo import Instruction, Program
 
 COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
+NO_WORK = {
+    *("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"),
+    *("after-all", "add-dependency", "partition-id", "replica-id"),
+}
 _READS_A_PART = ("slice", "dynamic-slice", "gather")
 # For each, the operand that holds the new values.
 _WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": 2}

@@ -1,7 +1,8 @@
 """Linear attention for Ampere and later GPUs, in Triton.
 
 Only what depends on the memory is done in order. A program walks one strip of a head's value
-columns, which never meet; everything else gives each chunk a program of its own.
+columns, which never meet, along one stretch of its tokens. Everything else gives each chunk a
+program of its own.
 
     walks.py  the output, dv, and decoding
     local.py  the matrices between a chunk's tokens, and the other gradients
@@ -17,13 +18,15 @@ import jax.numpy as jnp
 
 from pallas_kernels.core.candidates import Case
 from pallas_kernels.core.chips import target_chip
+from pallas_kernels.core.stretches import decay_over, edges, entering, none_empty
 from pallas_kernels.core.triton_call import launch
 from pallas_kernels.linear.scalars import Scalars, Slopes
 from pallas_kernels.linear.triton import local, walks
 from pallas_kernels.linear.triton.plan import Plan
 
 KEY_DIMS = (64, 128)
-TILES = [{"chunk": 64, "strip": 64}, {"chunk": 32, "strip": 32}]
+# The first loads a chunk ahead, which leaves room for only one block on each multiprocessor.
+TILES = [{"warps": 8, "stages": 2}, {"chunk": 32, "strip": 32}]
 
 
 def unsupported(q: jax.Array, v: jax.Array, channel_gates: bool) -> str | None:
@@ -45,6 +48,12 @@ def has_room(case: Case) -> bool:
     return case.dtype == "bfloat16"
 
 
+def blocks(case: Any) -> int:
+    """Of a walk, in one stretch."""
+    strip = _own_strip(case.key_dim, case.delta, case.dtype == "bfloat16")
+    return case.batch * case.heads * -(-case.value_dim // strip)
+
+
 def attend(
     q: jax.Array,
     k: jax.Array,
@@ -56,6 +65,9 @@ def attend(
     interpret: bool = False,
     chunk: int | None = None,
     strip: int | None = None,
+    stretches: int = 1,
+    warps: int | None = None,
+    stages: int | None = None,
     operand: str | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Computes `reference.attend`. `operand` is a Triton type to multiply in, such as `fp16`."""
@@ -63,10 +75,16 @@ def attend(
     operand = operand or ("bf16" if v.dtype == jnp.bfloat16 else "fp32")
     # The largest tiles that do not spill.
     chunk = chunk or (64 if operand != "fp32" or interpret else 16)
-    roomy = q.shape[-1] > 64 and target_chip().family == "hopper"
-    narrow = operand == "fp32" or (strength is not None and not roomy)
-    strip = strip or (16 if narrow and not interpret else 32)
-    plan = _plan(q, v, strength, chunk, strip, operand)
+    own = 32 if interpret else _own_strip(q.shape[-1], strength is not None, operand != "fp32")
+    plan = _plan(q, v, strength, chunk, strip or own, operand)
+    if operand != "fp32" and target_chip().family == "hopper":
+        plan = dataclasses.replace(plan, warps=4, stages=1)
+    plan = dataclasses.replace(
+        plan,
+        stretches=none_empty(stretches, plan.chunks),
+        warps=warps or plan.warps,
+        stages=stages or plan.stages,
+    )
     return _attend(plan, interpret, q, k, v, memory, gate, strength)
 
 
@@ -85,6 +103,11 @@ def decode(
     plan = _plan(q, v, strength, 1, 32, "fp32")
     out, memory = _launch(plan, interpret, walks.linear_decode, inputs, [v, memory], {3: 1})
     return out, memory
+
+
+def _own_strip(key_dim: int, delta: bool, in_16_bits: bool) -> int:
+    roomy = key_dim > 64 and target_chip().family == "hopper"
+    return 32 if in_16_bits and (roomy or not delta) else 16
 
 
 def _plan(
@@ -117,31 +140,43 @@ def _forward(plan: Plan, interpret: bool, *inputs: Any, saves: bool = True) -> t
         [q, k, *scalars],
         [square, square if plan.delta else None],
     )
-    out, memory, memories, written = _launch(
+
+    def walk(plan: Plan, memory: jax.Array | None, *kept: Any) -> list:
+        out, last = None if plan.summary else v, _states(plan, len(v))
+        inputs = [q, k, v, memory, *scalars, *squares]
+        return _launch(plan, interpret, walks.linear_forward, inputs, [out, last, *kept])
+
+    kept = None
+    if plan.stretches > 1:
+        added = walk(dataclasses.replace(plan, summary="added"), None, None, None)[1]
+        if plan.delta:
+            of_identity = dataclasses.replace(plan, summary="kept", value_dim=plan.key_dim)
+            kept = walk(of_identity, None, None, None)[1]
+        else:
+            kept = decay_over(gate, edges(plan.length, plan.chunk, plan.stretches))
+        memory = entering(memory, added, kept)
+    out, last, memories, written = walk(
         dataclasses.replace(plan, saves=saves),
-        interpret,
-        walks.linear_forward,
-        [q, k, v, memory, *scalars, *squares],
-        [
-            v,
-            memory,
-            memories if saves else None,
-            stored(*v.shape) if saves and plan.delta else None,
-        ],
+        memory,
+        memories if saves else None,
+        stored(*v.shape) if saves and plan.delta else None,
     )
-    return (out, memory), (q, k, v, scalars, squares, memories, written)
+    return (out, last[:, :, -1]), (q, k, v, scalars, squares, memories, written, kept)
 
 
 def _backward(plan: Plan, interpret: bool, saved: tuple, cotangents: tuple) -> tuple:
-    q, k, v, scalars, squares, memories, written = saved
+    q, k, v, scalars, squares, memories, written, kept = saved
     d_out, d_memory = cotangents
-    dv, d_memory, d_memories, d_solved = _launch(
-        plan,
-        interpret,
-        walks.linear_backward,
-        [q, k, d_out, d_memory, *scalars, *squares],
-        [v, d_memory, memories, written],
-    )
+
+    def walk(plan: Plan, d_memory: jax.Array | None, dv: Any, *for_slopes: Any) -> list:
+        inputs = [q, k, d_out, d_memory, *scalars, *squares]
+        outputs = [dv, _states(plan, len(v)), *for_slopes]
+        return _launch(plan, interpret, walks.linear_backward, inputs, outputs)
+
+    if plan.stretches > 1:
+        added = walk(dataclasses.replace(plan, summary="added"), None, None, None, None)[1]
+        d_memory = entering(d_memory, added, kept, reverse=True)
+    dv, d_first, d_memories, d_solved = walk(plan, d_memory, v, memories, written)
     dq, dk, *slopes = _launch(
         dataclasses.replace(plan, split="chunks"),
         interpret,
@@ -149,10 +184,15 @@ def _backward(plan: Plan, interpret: bool, saved: tuple, cotangents: tuple) -> t
         [q, k, v, written if plan.delta else v, d_out, d_solved, memories, d_memories, *scalars],
         [q, k, *scalars],
     )
-    return dq, dk, dv, d_memory, *Slopes(*slopes).gradients(plan.length, plan.chunk)
+    return dq, dk, dv, d_first[:, :, 0], *Slopes(*slopes).gradients(plan.length, plan.chunk)
 
 
 _attend.defvjp(_forward, _backward)
+
+
+def _states(plan: Plan, batch: int) -> jax.ShapeDtypeStruct:
+    shape = batch, plan.heads, plan.stretches, plan.key_dim, plan.value_dim
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def _launch(
@@ -169,8 +209,8 @@ def _launch(
         outputs,
         plan,
         programs_per_row=plan.heads * plan.parts,
-        warps=8,
-        stages=2,
+        warps=plan.warps,
+        stages=plan.stages,
         in_place=in_place,
         interpret=interpret,
     )

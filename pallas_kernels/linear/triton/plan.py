@@ -14,7 +14,11 @@ class Plan:
         operand: the type in which tiles are multiplied.
         delta: whether the rule is the delta rule.
         saves: whether the forward walk stores what the backward pass needs.
+        stretches: the pieces of the sequence that are walked at once.
+        summary: a walk that gives only its last memory. That is what the stretch has `added` to
+            zeros, or what it has `kept` of the identity when every value is zero.
         split: what a head's programs share out.
+        stages: the depth to which a walk loads ahead.
     """
 
     length: int
@@ -26,7 +30,11 @@ class Plan:
     operand: str
     delta: bool
     saves: bool = False
+    stretches: int = 1
+    summary: Literal["", "added", "kept"] = ""
     split: Literal["strips", "chunks"] = "strips"
+    warps: int = 8
+    stages: int = 2
 
     @property
     def strips(self) -> int:
@@ -39,7 +47,7 @@ class Plan:
     @property
     def parts(self) -> int:
         """The programs for each head."""
-        return self.strips if self.split == "strips" else self.chunks
+        return self.strips * self.stretches if self.split == "strips" else self.chunks
 
     @property
     def levels(self) -> int:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from pallas_kernels.core import decay
-from pallas_kernels.core.triton_tiles import dot, load_tile, locate, split_dot
+from pallas_kernels.core.triton_tiles import dot, load_tile, locate, own_state, split_dot
 
 FORGET = tl.constexpr(decay.FORGET)
 
@@ -81,8 +81,23 @@ def inside(columns: tl.tensor, plan: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def carried(array: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    """The start of this head's memory in [batch, heads, key_dim, value_dim]."""
-    return of_head(array, plan.key_dim * plan.value_dim, plan)
+    """The start of this walk's memory in [batch, heads, stretches, key_dim, value_dim]."""
+    return array + own_state(plan) * (plan.key_dim * plan.value_dim)
+
+
+@triton.jit
+def first_memory(
+    array: tl.tensor, channels: tl.tensor, columns: tl.tensor, plan: tl.constexpr
+) -> tl.tensor:
+    """The strip with which a walk starts."""
+    if plan.summary == "added":
+        memory = tl.zeros([plan.key_dim, plan.strip], tl.float32)
+    elif plan.summary == "kept":
+        memory = (channels[:, None] == columns[None, :]).to(tl.float32)
+    else:
+        place = matrix(carried(array, plan), channels, columns, plan)
+        memory = tl.load(place, inside(columns, plan), 0.0)
+    return memory
 
 
 @triton.jit

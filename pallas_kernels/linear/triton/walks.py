@@ -6,7 +6,7 @@ Names are those of `linear/chunk.py`.
 import triton
 import triton.language as tl
 
-from pallas_kernels.core.triton_tiles import dot, locate, split_dot, store_tile
+from pallas_kernels.core.triton_tiles import dot, own_chunks, own_strip, split_dot, store_tile
 from pallas_kernels.linear.triton import tiles
 
 
@@ -28,13 +28,17 @@ def linear_forward(
     plan: tl.constexpr,
 ) -> None:
     channels = tl.arange(0, plan.key_dim)
-    columns = locate(plan)[2] * plan.strip + tl.arange(0, plan.strip)
+    columns = own_strip(plan) * plan.strip + tl.arange(0, plan.strip)
     inside = tiles.inside(columns, plan)
-    memory = tl.load(tiles.matrix(tiles.carried(first, plan), channels, columns, plan), inside, 0.0)
-    for index in tl.range(plan.chunks, disable_licm=True):
+    memory = tiles.first_memory(first, channels, columns, plan)
+    earliest, count = own_chunks(plan)
+    for index in tl.range(earliest, earliest + count, disable_licm=True):
         start = index * plan.chunk
         k = tiles.load(keys, start, channels, plan.key_dim, plan)
-        written = tiles.load(values, start, columns, plan.value_dim, plan)
+        if plan.summary == "kept":
+            written = tl.zeros([plan.chunk, plan.strip], k.dtype)
+        else:
+            written = tiles.load(values, start, columns, plan.value_dim, plan)
         read, write, keep = tiles.across(coarse, fine, index, plan)
         entering = memory
         if plan.saves:
@@ -49,11 +53,12 @@ def linear_forward(
             memory = split_dot(tl.trans(k), write * written, keep * memory, plan)
         else:
             memory = dot(tl.trans(k), (write * written).to(k.dtype), keep * memory, plan)
-        q = tiles.load(queries, start, channels, plan.key_dim, plan)
-        within = tl.load(tiles.square(weights, index, 0, plan))
-        out = read * split_dot(q, entering, None, plan)
-        out = dot(within.to(k.dtype), written.to(k.dtype), out, plan)
-        store_tile(outs, start, columns, plan.value_dim, out, plan)
+        if not plan.summary:
+            q = tiles.load(queries, start, channels, plan.key_dim, plan)
+            within = tl.load(tiles.square(weights, index, 0, plan))
+            out = read * split_dot(q, entering, None, plan)
+            out = dot(within.to(k.dtype), written.to(k.dtype), out, plan)
+            store_tile(outs, start, columns, plan.value_dim, out, plan)
     tl.store(tiles.matrix(tiles.carried(last, plan), channels, columns, plan), memory, inside)
 
 
@@ -76,29 +81,32 @@ def linear_backward(
 ) -> None:
     """Gives dv, and stores the cotangent of the memory that leaves each chunk."""
     channels = tl.arange(0, plan.key_dim)
-    columns = locate(plan)[2] * plan.strip + tl.arange(0, plan.strip)
+    columns = own_strip(plan) * plan.strip + tl.arange(0, plan.strip)
     inside = tiles.inside(columns, plan)
-    place = tiles.carried(d_last, plan)
-    d_memory = tl.load(tiles.matrix(place, channels, columns, plan), inside, 0.0)
-    for step in tl.range(plan.chunks, disable_licm=True):
-        index = plan.chunks - 1 - step
+    d_memory = tiles.first_memory(d_last, channels, columns, plan)
+    earliest, count = own_chunks(plan)
+    for step in tl.range(count, disable_licm=True):
+        index = earliest + count - 1 - step
         start = index * plan.chunk
         q = tiles.load(queries, start, channels, plan.key_dim, plan)
         k = tiles.load(keys, start, channels, plan.key_dim, plan)
         d_out = tiles.load(d_outs, start, columns, plan.value_dim, plan)
         read, write, keep = tiles.across(coarse, fine, index, plan)
-        leaving = tiles.stored(d_memories, index, plan)
-        tl.store(tiles.matrix(leaving, channels, columns, plan), d_memory, inside)
+        if not plan.summary:
+            leaving = tiles.stored(d_memories, index, plan)
+            tl.store(tiles.matrix(leaving, channels, columns, plan), d_memory, inside)
 
         dv = write * split_dot(k, d_memory, None, plan)
         dv += tiles.square_dot(weights, index, d_out, True, plan)
         d_memory = dot(tl.trans(q), (read * d_out).to(k.dtype), keep * d_memory, plan)
         if plan.delta:
             d_solved = tiles.square_dot(inverses, index, dv, True, plan)
-            store_tile(d_solutions, start, columns, plan.value_dim, d_solved, plan)
+            if not plan.summary:
+                store_tile(d_solutions, start, columns, plan.value_dim, d_solved, plan)
             dv = tl.load(tiles.scalars(strengths, index, plan))[:, None] * d_solved
             d_memory = dot(tl.trans(k), (-read * dv).to(k.dtype), d_memory, plan)
-        store_tile(d_values, start, columns, plan.value_dim, dv, plan)
+        if not plan.summary:
+            store_tile(d_values, start, columns, plan.value_dim, dv, plan)
     tl.store(tiles.matrix(tiles.carried(d_first, plan), channels, columns, plan), d_memory, inside)
 
 
@@ -116,7 +124,7 @@ def linear_decode(
 ) -> None:
     """One token, in float32."""
     channels = tl.arange(0, plan.key_dim)
-    columns = locate(plan)[2] * plan.strip + tl.arange(0, plan.strip)
+    columns = own_strip(plan) * plan.strip + tl.arange(0, plan.strip)
     inside, row = tiles.inside(columns, plan), columns[None, :]
     q = tl.load(tiles.of_head(queries, plan.key_dim, plan) + channels[:, None]).to(tl.float32)
     k = tl.load(tiles.of_head(keys, plan.key_dim, plan) + channels[:, None]).to(tl.float32)

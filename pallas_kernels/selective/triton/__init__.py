@@ -31,7 +31,7 @@ class Plan:
     """What a kernel knows when it is compiled.
 
     Attributes:
-        rows: `state_dim`, rounded up to a power of two.
+        rows: `state_dim`, rounded up to a power of two and to whole warps.
         strip: the channels that one program owns.
         save: whether the forward pass writes out the state with which each chunk starts.
     """
@@ -47,6 +47,11 @@ class Plan:
     @property
     def strips(self) -> int:
         return -(-self.channels // self.strip)
+
+    @property
+    def warp_levels(self) -> int:
+        """How often the warps' shares of a sum over rows are added in pairs."""
+        return (self.rows // walks.WARP_ROWS.value).bit_length() - 1
 
     @property
     def chunks(self) -> int:
@@ -121,7 +126,8 @@ _scan.defvjp(_forward, _backward)
 
 def _plan(tokens: Tokens, interpret: bool) -> Plan:
     (_, length, channels), size = tokens.u.shape, tokens.b.shape[2]
-    rows, whole = triton.next_power_of_2(size), triton.next_power_of_2(channels)
+    rows = max(triton.next_power_of_2(size), walks.WARP_ROWS.value)
+    whole = triton.next_power_of_2(channels)
     # The interpreter pays by the program, so it gets two.
     strip = whole // 2 if interpret else WARPS * THREADS_PER_WARP * ENTRIES_PER_THREAD // rows
     return Plan(length, size, channels, rows, max(min(strip, whole), NARROWEST_STRIP))

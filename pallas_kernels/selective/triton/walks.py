@@ -6,6 +6,9 @@
 import triton
 import triton.language as tl
 
+# The rows of a tile that one warp holds, with 16 of them in all. Any number gives the same sums.
+WARP_ROWS = tl.constexpr(4)
+
 
 @triton.jit
 def selective_forward(
@@ -96,6 +99,11 @@ def selective_backward(
             rebuilt += (decay * state,)  # type: ignore[assignment]
             state = rebuilt[i] + b_t * (step_t * u_t)  # type: ignore[misc]
 
+        # A sum across warps takes barriers, so tokens are gathered first and summed together.
+        times = tl.arange(0, plan.chunk)[None, :]
+        dbs = tl.zeros([plan.rows, plan.chunk], tl.float32)
+        dus = tl.zeros([plan.rows // WARP_ROWS, WARP_ROWS, plan.strip], tl.float32)
+        dcs, d_steps = dbs, dus
         for i in tl.static_range(tl.constexpr(plan.chunk - 1), -1, -1):
             here = _unless_past(place, start + i, plan)
             u_t, step_t, b_t, decay = _read(tokens, rates, token + i, here, plan)
@@ -104,11 +112,21 @@ def selective_backward(
             d_exponent = d_state * rebuilt[i]  # type: ignore[misc]
             d_rates += d_exponent * step_t
             dx = d_state * b_t
-            _sum_to_row(du, dx * step_t, token + i, here, plan)
-            _sum_to_row(d_step, d_exponent * rates + dx * u_t, token + i, here, plan)
-            _sum_to_column(db, d_state * x, share + i, here, plan)
-            _sum_to_column(dc, (rebuilt[i] + b_t * x) * dy_t, share + i, here, plan)  # type: ignore[misc]
+            dus = _gather(dus, dx * step_t, i)
+            d_steps = _gather(d_steps, d_exponent * rates + dx * u_t, i)
+            if i == WARP_ROWS:
+                later = dus, d_steps
+            dbs = tl.where(times == i, tl.sum(d_state * x, 1)[:, None], dbs)
+            read = (rebuilt[i] + b_t * x) * dy_t  # type: ignore[misc]
+            dcs = tl.where(times == i, tl.sum(read, 1)[:, None], dcs)
             d_state *= decay
+        real = place[3] & (tl.trans(times) < plan.length - start)
+        rows = (token + tl.trans(times)) * plan.channels + place[2]
+        tl.store(du + rows, _sum_warps(dus, later[0], plan), real)
+        tl.store(d_step + rows, _sum_warps(d_steps, later[1], plan), real)
+        columns = (share + times) * plan.state_dim + place[0]
+        tl.store(db + columns, dbs, place[1] & (times < plan.length - start))
+        tl.store(dc + columns, dcs, place[1] & (times < plan.length - start))
     tl.store(da + row * size + cells, d_rates, inside)
     tl.store(d_first + row * size + cells, d_state, inside)
 
@@ -178,7 +196,21 @@ def _sum_to_row(
 
 
 @triton.jit
-def _sum_to_column(
-    x: tl.tensor, tile: tl.tensor, token: tl.tensor, place: tl.tuple, plan: tl.constexpr
-) -> None:
-    tl.store(x + token * plan.state_dim + place[0], tl.sum(tile, 1)[:, None], place[1])
+def _gather(gathered: tl.tensor, tile: tl.tensor, i: tl.constexpr) -> tl.tensor:
+    """Sums each warp's rows of token `i`'s tile, and keeps that in one of those rows."""
+    sums = tl.sum(tl.reshape(tile, gathered.shape), 1)[:, None, :]
+    return tl.where(tl.arange(0, WARP_ROWS)[None, :, None] == i % WARP_ROWS, sums, gathered)
+
+
+@triton.jit
+def _sum_warps(earlier: tl.tensor, later: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    """From a chunk's two gathered halves to [chunk, strip].
+
+    `tl.sum` would exchange a few numbers at a time, with barriers between. Splitting makes the
+    compiler move them all at once, into the threads that store them.
+    """
+    terms = tl.permute(tl.join(earlier, later), (3, 1, 2, 0))
+    for _ in tl.static_range(tl.constexpr(plan.warp_levels)):
+        left, right = tl.split(tl.reshape(terms, [plan.chunk, plan.strip, terms.shape[-1] // 2, 2]))
+        terms = left + right
+    return tl.reshape(terms, [plan.chunk, plan.strip])

@@ -28,12 +28,14 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.core.dispatch import Avoidable
+from pallas_kernels.core.stretches import none_empty
 from pallas_kernels.taylor.features import Moments, wrong_width
 from pallas_kernels.taylor.hopper.backward import Residuals, backward
 from pallas_kernels.taylor.hopper.decode import MAX_DECODE_WIDTH as MAX_DECODE_WIDTH
 from pallas_kernels.taylor.hopper.decode import decode as decode
 from pallas_kernels.taylor.hopper.forward import forward
-from pallas_kernels.taylor.hopper.tiles import DIM
+from pallas_kernels.taylor.hopper.tiles import CHUNK, DIM
+from pallas_kernels.taylor.hopper.walk import strip_count
 
 MAX_GRID_SIDE = 65_535
 
@@ -54,6 +56,11 @@ def unsupported(q: jax.Array, v: jax.Array, gated: bool = False) -> str | None:
     return None
 
 
+def blocks(case: Any) -> int:
+    """Of a walk, in one stretch."""
+    return case.batch * case.heads * strip_count(case.tokens(case.heads, case.value_dim))
+
+
 def attend(
     q: jax.Array,
     k: jax.Array,
@@ -63,29 +70,33 @@ def attend(
     log_decay: jax.Array | None,
     *,
     interpret: bool = False,
+    stretches: int = 1,
 ) -> tuple[jax.Array, Moments | None]:
     """Computes `reference.attend`, without a gate."""
-    return _attend(interpret, q, k, v, moments, documents, log_decay)
+    stretches = none_empty(stretches, -(-q.shape[1] // CHUNK))
+    return _attend(interpret, stretches, q, k, v, moments, documents, log_decay)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(interpret: bool, *inputs: Any) -> tuple[jax.Array, Moments | None]:
-    out, moments, _ = forward(*inputs, keep_denominator=False, interpret=interpret)
-    return out, moments
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(interpret: bool, stretches: int, *inputs: Any) -> tuple[jax.Array, Moments | None]:
+    return forward(*inputs, stretches=stretches, keep_denominator=False, interpret=interpret)[:2]
 
 
 def _attend_and_save(
-    interpret: bool, *inputs: Any
+    interpret: bool, stretches: int, *inputs: Any
 ) -> tuple[tuple[jax.Array, Moments | None], Residuals]:
-    out, moments, denominator = forward(*inputs, keep_denominator=True, interpret=interpret)
-    saved = Residuals._make((*inputs, out, denominator))
-    return (out.astype(saved.v.dtype), moments), saved
+    q, k, v, _, documents, log_decay = inputs
+    out, moments, reciprocal, first = forward(
+        *inputs, stretches=stretches, keep_denominator=True, interpret=interpret
+    )
+    saved = Residuals(q, k, v, first, documents, log_decay, out, reciprocal)
+    return (out.astype(v.dtype), moments), saved
 
 
 def _pull_back(
-    interpret: bool, saved: Residuals, cotangents: tuple[jax.Array, Moments | None]
+    interpret: bool, stretches: int, saved: Residuals, cotangents: tuple
 ) -> tuple[Any, ...]:
-    return *backward(saved, *cotangents, interpret=interpret), None, None
+    return *backward(saved, *cotangents, stretches=stretches, interpret=interpret), None, None
 
 
 _attend.defvjp(_attend_and_save, _pull_back)

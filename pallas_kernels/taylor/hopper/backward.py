@@ -10,7 +10,7 @@ walk runs in reverse: the forward pass with queries and keys exchanged. Those su
 cotangent of the outgoing moments and end as the gradient of the incoming ones.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,19 +18,19 @@ import jax.numpy as jnp
 from pallas_kernels.taylor.features import Moments
 from pallas_kernels.taylor.hopper import tiles
 from pallas_kernels.taylor.hopper.chunk import Chunk, Weights
-from pallas_kernels.taylor.hopper.forward import taylor, to_sums
+from pallas_kernels.taylor.hopper.forward import taylor
 from pallas_kernels.taylor.hopper.sums import Sums
 from pallas_kernels.taylor.hopper.tiles import COLUMNS, DIM, ROWS, SCALE, Ref, transposed
-from pallas_kernels.taylor.hopper.walk import strip_count, token_scalars, walk
+from pallas_kernels.taylor.hopper.walk import first_sums, strip_count, token_scalars, walk
 
 
 class Residuals(NamedTuple):
-    """The inputs of the forward pass, its output, and 1 / denominator as `token_scalars`."""
+    """The forward pass's inputs, `first_sums` and output, and 1 / denominator as `token_scalars`."""
 
     q: jax.Array
     k: jax.Array
     v: jax.Array
-    moments: Moments | None
+    first: Moments | None
     documents: jax.Array | None
     log_decay: jax.Array | None
     out: jax.Array
@@ -38,10 +38,10 @@ class Residuals(NamedTuple):
 
 
 def backward(
-    saved: Residuals, d_out: jax.Array, d_moments: Moments | None, *, interpret: bool
+    saved: Residuals, d_out: jax.Array, d_moments: Moments | None, **options: Any
 ) -> tuple[jax.Array, jax.Array, jax.Array, Moments | None]:
     """The gradients of q, k, v and the incoming moments."""
-    q, k, v, moments, documents, log_decay, out, reciprocal = saved
+    q, k, v, first, documents, log_decay, out, reciprocal = saved
     strips = strip_count(v)
     inputs = {"q": q, "k": k, "v": v, "d_out": d_out, "reciprocal": reciprocal}
     # Each strip has its own share of dq and dk; several shares are added before rounding.
@@ -53,29 +53,43 @@ def backward(
         _query_gradient,
         inputs | {"out": out},
         {"dq": shares, "d_denominator": token_scalars(v)},
-        to_sums(moments, strips),
+        first,
         documents,
         log_decay,
         name="taylor_backward_queries",
-        interpret=interpret,
         return_sums=False,
+        **options,
     )
     if d_moments is not None:
         first_strip = jnp.arange(strips)[:, None] == 0
         d_moments = Moments(d_moments.numerator, d_moments.denominator[:, :, None] * first_strip)
-    keys, d_moments = walk(
-        _key_and_value_gradients,
-        inputs | {"d_denominator": queries["d_denominator"]},
-        {"dk": shares, "dv": jax.ShapeDtypeStruct(v.shape, v.dtype)},
+    cotangents = {"reciprocal": reciprocal, "d_denominator": queries["d_denominator"]}
+    d_first = first_sums(
+        _add_queries,
+        {"q": q, "v": d_out} | cotangents,
         d_moments,
         documents,
         log_decay,
-        name="taylor_backward_keys",
-        interpret=interpret,
+        name="taylor_sum_queries",
         reverse=True,
+        **options,
+    )
+    keys, d_moments = walk(
+        _key_and_value_gradients,
+        inputs | cotangents,
+        {"dk": shares, "dv": jax.ShapeDtypeStruct(v.shape, v.dtype)},
+        d_first,
+        documents,
+        log_decay,
+        name="taylor_backward_keys",
+        return_sums=d_moments is not None,
+        reverse=True,
+        **options,
     )
     if d_moments is not None:
-        d_moments = Moments(d_moments.numerator, d_moments.denominator.sum(axis=2))
+        d_moments = Moments(
+            d_moments.numerator[:, :, 0], d_moments.denominator[:, :, 0].sum(axis=2)
+        )
     dq, dk = (
         x.reshape(*q.shape[:3], strips, DIM).sum(axis=3).astype(q.dtype)
         for x in (queries["dq"], keys["dk"])
@@ -120,21 +134,29 @@ def _key_and_value_gradients(
     dv: Ref,
 ) -> Sums:
     # Keys are the rows here, so that matrices over pairs can be left operands as they stand.
-    def cotangents(axis: int) -> Weights:
-        return Weights(*(tiles.load_vector(ref, axis) for ref in (reciprocal, d_denominator)))
+    def cotangents() -> Weights:
+        return Weights(*(tiles.load_vector(ref, COLUMNS) for ref in (reciprocal, d_denominator)))
 
     writes = chunk.writes()
     total = tiles.scaled(sums.read(k)[0], writes.numerator, ROWS)
     (dots,) = tiles.products((k, transposed(q)))
     weights = chunk.decayed(chunk.masked(taylor(dots), COLUMNS), COLUMNS)
-    weights = tiles.scaled(weights, cotangents(COLUMNS).numerator, COLUMNS)
+    weights = tiles.scaled(weights, cotangents().numerator, COLUMNS)
     dv[...] = tiles.add_product(total, weights.astype(dv.dtype), d_out).astype(dv.dtype)
 
     total = sums.read_gradient(k, v, writes)
     dots, overlaps = tiles.products((k, transposed(q)), (v, transposed(d_out)))
-    d_dots = _dots_gradient(chunk, dots, overlaps, cotangents(COLUMNS), COLUMNS)
+    d_dots = _dots_gradient(chunk, dots, overlaps, cotangents(), COLUMNS)
     dk[...] = tiles.add_product(total, d_dots, q).astype(dk.dtype)
-    return sums.extended(q, d_out, chunk.reads().times(cotangents(ROWS)), chunk.keeps())
+    return _add_queries(chunk, sums, q, d_out, reciprocal, d_denominator)
+
+
+def _add_queries(
+    chunk: Chunk, sums: Sums, q: Ref, v: Ref, reciprocal: Ref, d_denominator: Ref
+) -> Sums:
+    """In reverse, the output's cotangent takes the place of `v`."""
+    cotangents = Weights(*(tiles.load_vector(ref, ROWS) for ref in (reciprocal, d_denominator)))
+    return sums.extended(q, v, chunk.reads().times(cotangents), chunk.keeps())
 
 
 def _dots_gradient(

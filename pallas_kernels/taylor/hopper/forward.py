@@ -4,6 +4,8 @@ numerator[i]   = Σⱼ w[i, j] · decay[i - j] · v[j]  +  monomials(q[i]) @ sum
 denominator[i] = Σⱼ w[i, j]                        +  monomials(q[i]) @ sums.denominator
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +15,7 @@ from pallas_kernels.taylor.hopper import tiles
 from pallas_kernels.taylor.hopper.chunk import Chunk
 from pallas_kernels.taylor.hopper.sums import Sums
 from pallas_kernels.taylor.hopper.tiles import DIM, ROWS, SCALE, Ref, transposed
-from pallas_kernels.taylor.hopper.walk import strip_count, token_scalars, walk
+from pallas_kernels.taylor.hopper.walk import first_sums, strip_count, token_scalars, walk
 
 
 def forward(
@@ -24,26 +26,33 @@ def forward(
     documents: jax.Array | None,
     log_decay: jax.Array | None,
     *,
+    stretches: int,
     keep_denominator: bool,
     interpret: bool,
-) -> tuple[jax.Array, Moments | None, jax.Array | None]:
-    """The output, the new moments and, for the backward pass, 1 / denominator."""
+) -> tuple[jax.Array, Moments | None, jax.Array | None, Moments | None]:
+    """The output and the new moments; for the backward pass, 1 / denominator and `first_sums`."""
     outputs = {"out": jax.ShapeDtypeStruct(v.shape, v.dtype)}
     if keep_denominator:
         outputs["reciprocal"] = token_scalars(v)
         # The backward pass subtracts the output from the values.
         outputs["out"] = jax.ShapeDtypeStruct(v.shape, jnp.float32)
-    results, sums = walk(
+    options: Any = {"stretches": stretches, "interpret": interpret}
+    first = _to_sums(moments, strip_count(v))
+    first = first_sums(
+        _add_keys, {"k": k, "v": v}, first, documents, log_decay, name="taylor_sum_keys", **options
+    )
+    results, last = walk(
         _attend_chunk,
         {"q": q, "k": k, "v": v},
         outputs,
-        to_sums(moments, strip_count(v)),
+        first,
         documents,
         log_decay,
         name="taylor_forward",
-        interpret=interpret,
+        return_sums=moments is not None,
+        **options,
     )
-    return results["out"], _to_moments(sums), results.get("reciprocal")
+    return results["out"], _to_moments(last), results.get("reciprocal"), first
 
 
 def taylor(dots: jax.Array) -> jax.Array:
@@ -66,10 +75,14 @@ def _attend_chunk(
     out[...] = tiles.scaled(numerator, inverse, ROWS).astype(out.dtype)
     if reciprocal is not None:
         reciprocal[...] = inverse
+    return _add_keys(chunk, sums, k, v)
+
+
+def _add_keys(chunk: Chunk, sums: Sums, k: Ref, v: Ref) -> Sums:
     return sums.extended(k, v, chunk.writes(), chunk.keeps())
 
 
-def to_sums(moments: Moments | None, strips: int) -> Moments | None:
+def _to_sums(moments: Moments | None, strips: int) -> Moments | None:
     """Multiplies the coefficients in, and gives each strip a copy of the denominator."""
     if moments is None:
         return None
@@ -83,4 +96,6 @@ def _to_moments(sums: Moments | None) -> Moments | None:
         return None
     factor = coefficients(DIM)
     factor = np.divide(1, factor, out=np.zeros_like(factor), where=factor > 0)
-    return Moments(sums.numerator * factor[:, None], sums.denominator[:, :, 0] * factor)
+    return Moments(
+        sums.numerator[:, :, -1] * factor[:, None], sums.denominator[:, :, -1, 0] * factor
+    )

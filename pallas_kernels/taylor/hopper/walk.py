@@ -1,7 +1,7 @@
 """Walks a function along the chunks of every head, with the sums in tow.
 
-Each strip of each head gets a block of one warpgroup. Blocks are small enough for two to share
-a multiprocessor, so that one's arithmetic overlaps the other's matrix products. The copy engine
+Each strip of each head gets a block of one warpgroup for each stretch of its tokens. Two blocks
+share a multiprocessor, so that one's arithmetic overlaps the other's matrix products. The copy engine
 fetches chunks ahead of use, straight from [batch, time, heads, dim]. It reads zeros and drops
 writes beyond an array's edge, so neither the last chunk nor the last strip has to be whole.
 """
@@ -18,16 +18,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.interpreter import without_effects
+from pallas_kernels.core.stretches import edges, entering
 from pallas_kernels.taylor.features import Moments
 from pallas_kernels.taylor.hopper import tiles
 from pallas_kernels.taylor.hopper.chunk import Chunk, place_tokens
 from pallas_kernels.taylor.hopper.launch import make_kernel
 from pallas_kernels.taylor.hopper.sums import FEATURES, PADDED_FEATURES, Sums, selectors
 from pallas_kernels.taylor.hopper.tiles import CHUNK, DIM, ROWS, Ref
+from pallas_kernels.taylor.stretches import kept_by_stretches
 
 STAGES = 2
 """Buffers per array: one in use, one in flight."""
-GRID = ("row", "head", "strip")
+GRID = ("row", "head", "part")
 WIDEST_STRIP = 32
 
 
@@ -42,6 +44,29 @@ def token_scalars(v: jax.Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
+def first_sums(
+    extend: Callable[..., Sums],
+    inputs: Mapping[str, jax.Array],
+    first: Moments | None,
+    documents: jax.Array | None,
+    log_decay: jax.Array | None,
+    *,
+    stretches: int,
+    reverse: bool = False,
+    **options: Any,
+) -> Moments | None:
+    """The sums with which each stretch starts, from those before all. `extend` adds a chunk."""
+    if stretches == 1:
+        return jax.tree.map(lambda x: x[:, :, None], first)
+    options |= {"stretches": stretches, "reverse": reverse, "return_sums": True}
+    _, added = walk(extend, inputs, {}, None, documents, log_decay, **options)
+    assert added is not None
+    length = inputs["v"].shape[1]
+    kept = kept_by_stretches(edges(length, CHUNK, stretches), length, documents, log_decay)
+    join = functools.partial(entering, reverse=reverse)
+    return Moments._make(map(join, first or (None, None), added, kept))
+
+
 def walk(
     step: Callable[..., Sums],
     inputs: Mapping[str, jax.Array],
@@ -52,24 +77,25 @@ def walk(
     *,
     name: str,
     interpret: bool,
+    stretches: int,
+    return_sums: bool,
     reverse: bool = False,
-    return_sums: bool = True,
 ) -> tuple[dict[str, jax.Array], Moments | None]:
     """Calls `sums = step(chunk, sums, **inputs, **outputs)` on each chunk, in shared memory.
 
     Args:
         inputs, outputs: `token_scalars`, or arrays [batch, time, heads, width], whose columns
             are dealt out to the strips. Every strip gets the whole of `q` and `k`.
-        sums: where to start, or None for zeros. The denominator has an axis for strips:
-            [batch, heads, strips, features].
+        sums: where each stretch starts, or None for zeros. The denominator has an axis for
+            strips too: [batch, heads, stretches, strips, features].
 
     Returns:
-        The outputs, and the final sums if any came in and `return_sums` is set.
+        The outputs, and with `return_sums` those with which each stretch ends.
     """
     v = inputs["v"]
     batch, length, heads, width = v.shape
     strips, chunks = strip_count(v), pl.cdiv(length, CHUNK)
-    if documents is None and sums is not None and length % CHUNK:
+    if documents is None and return_sums and length % CHUNK:
         documents = jnp.zeros((batch, length), jnp.int32)  # Keeps the overhang out of the sums.
 
     # The copy engine moves whole tiles of 8 tokens, from arrays no shorter than its window.
@@ -85,7 +111,12 @@ def walk(
     strip_width = buffers["v"].shape[-1]
     if sums is not None:
         sums = _resize_sums(sums, PADDED_FEATURES, strips * strip_width)
-    final_type = jax.eval_shape(lambda: sums) if return_sums else None
+    final_type = None
+    if return_sums:
+        shapes = (PADDED_FEATURES, strips * strip_width), (strips, PADDED_FEATURES)
+        final_type = Moments._make(
+            jax.ShapeDtypeStruct((batch, heads, stretches, *x), jnp.float32) for x in shapes
+        )
     part = plgpu.SMEM((PADDED_FEATURES, strip_width), v.dtype, transforms=buffers["v"].transforms)
     scratch = {
         "buffers": buffers,
@@ -99,10 +130,10 @@ def walk(
         "selectors_arrival": plgpu.Barrier(),
     }
     kernel = make_kernel(
-        functools.partial(_kernel, step, chunks, reverse),
+        functools.partial(_kernel, step, chunks, stretches, reverse),
         out_type=(targets, final_type),
         scratch_types=scratch,
-        grid=(batch, heads, strips),
+        grid=(batch, heads, strips * stretches),
         grid_names=GRID,
         kernel_name=name,
         interpret=interpret,
@@ -115,7 +146,8 @@ def walk(
 
 def _kernel(
     step: Callable[..., Sums],
-    chunks: int,
+    all_chunks: int,
+    stretches: int,
     reverse: bool,
     sources: dict[str, Ref],
     initial: Moments | None,
@@ -134,12 +166,16 @@ def _kernel(
     selectors: Ref,
     selectors_arrival: Ref,
 ) -> None:
-    row, head, strip = map(lax.axis_index, GRID)
+    row, head, part = map(lax.axis_index, GRID)
+    strip, stretch = lax.div(part, stretches), lax.rem(part, stretches)
+    most = pl.cdiv(all_chunks, stretches)
+    earliest = stretch * most
+    chunks = jnp.minimum(most, all_chunks - earliest) if all_chunks % stretches else most
     length = None if lengths is None else lengths[row]
     rate = None if log_decay is None else log_decay[head] / math.log(2)
 
     def chunk_at(turn: Any) -> Any:
-        return chunks - 1 - turn if reverse else turn
+        return earliest + (chunks - 1 - turn if reverse else turn)
 
     def window(key: str, array: Ref, turn: Any) -> Ref:
         tokens, width = pl.ds(chunk_at(turn) * CHUNK, CHUNK), buffers[key].shape[-1]
@@ -153,9 +189,8 @@ def _kernel(
 
     def own_strip(refs: Any) -> Moments:
         columns = pl.ds(strip * sums.width, sums.width)
-        return Moments(
-            refs.numerator.at[row, head, :, columns], refs.denominator.at[row, head, strip]
-        )
+        numerator = refs.numerator.at[row, head, stretch, :, columns]
+        return Moments(numerator, refs.denominator.at[row, head, stretch, strip])
 
     def fetch(turn: Any, stage: Any) -> None:
         for key, source in sources.items():
@@ -173,7 +208,8 @@ def _kernel(
         plgpu.barrier_wait(arrivals.at[stage])
 
         after = step(chunk, sums._replace(blocks=blocks), **staged)
-        after.publish()
+        if targets:  # A walk that only sums never reads them.
+            after.publish()
         # Shows the sums to wgmma and the outputs to the copy engine. It is also the barrier
         # after which no warp still reads the inputs that the next fetch overwrites.
         plgpu.commit_smem()
@@ -183,7 +219,7 @@ def _kernel(
         return after.blocks
 
     plgpu.copy_gmem_to_smem(selectors_source, selectors, selectors_arrival)
-    pl.loop(0, min(STAGES, chunks))(lambda turn: fetch(turn, turn))
+    pl.loop(0, jnp.minimum(STAGES, chunks))(lambda turn: fetch(turn, turn))
     positions[...] = tiles.arange(CHUNK, ROWS).astype(jnp.float32)
     sums = Sums([], numerator, denominator, selectors.at[0], selectors.at[1], token_weights)
     sums = sums.cleared() if initial is None else sums.loaded(own_strip(initial))
@@ -210,8 +246,8 @@ def _buffer(key: str, array: Any) -> Any:
 
 def _resize(x: jax.Array, axis: int, size: int) -> jax.Array:
     """Cuts an axis, or pads it with zeros."""
-    edges = [(0, size - old if i == axis else 0, 0) for i, old in enumerate(x.shape)]
-    return x if x.shape[axis] == size else lax.pad(x, jnp.zeros((), x.dtype), edges)
+    margins = [(0, size - old if i == axis else 0, 0) for i, old in enumerate(x.shape)]
+    return x if x.shape[axis] == size else lax.pad(x, jnp.zeros((), x.dtype), margins)
 
 
 def _resize_time(x: jax.Array, length: int) -> jax.Array:
@@ -219,5 +255,5 @@ def _resize_time(x: jax.Array, length: int) -> jax.Array:
 
 
 def _resize_sums(sums: Moments, features: int, width: int) -> Moments:
-    numerator = _resize(_resize(sums.numerator, 2, features), 3, width)
-    return Moments(numerator, _resize(sums.denominator, 3, features))
+    numerator = _resize(_resize(sums.numerator, 3, features), 4, width)
+    return Moments(numerator, _resize(sums.denominator, 4, features))

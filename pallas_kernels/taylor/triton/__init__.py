@@ -3,7 +3,8 @@
 One program walks along one strip of one head's value columns, a chunk of tokens at a time.
 Within a chunk it forms the weights 1 + s + s²/2 directly. Earlier chunks reach it through
 float32 sums, which stay on the chip from the first token to the last, as do the features.
-The denominator has light walks of its own, which leaves the registers to the numerator.
+The denominator has light walks of its own, which leaves the registers to the numerator. With
+`stretches`, it is split into that many, and the numerator until it has as many programs.
 
 The weight is symmetric in q and k, so dv is the same walk in reverse with their roles swapped.
 Other walks differentiate the read, for dq going forward and for dk in reverse. What pairs within
@@ -22,6 +23,7 @@ the sums that enter each chunk, which the walk for dq hands to the one for dk.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -32,8 +34,10 @@ import triton
 from pallas_kernels.core.chips import target_chip
 from pallas_kernels.core.dispatch import Avoidable
 from pallas_kernels.core.segments import PADDING
+from pallas_kernels.core.stretches import edges, entering, none_empty
 from pallas_kernels.core.triton_call import launch
 from pallas_kernels.taylor.features import Moments, coefficients, wrong_width
+from pallas_kernels.taylor.stretches import kept_by_stretches
 from pallas_kernels.taylor.triton.decode import taylor_decode
 from pallas_kernels.taylor.triton.denominator import taylor_denominator, taylor_denominator_slopes
 from pallas_kernels.taylor.triton.flows import (
@@ -73,6 +77,11 @@ def has_room(case: Any) -> bool:
     return case.dtype == "bfloat16" and case.dim <= 16 and not case.precise
 
 
+def blocks(case: Any) -> int:
+    """Of the denominator's walks, in one stretch."""
+    return case.batch * case.heads
+
+
 def attend(
     q: jax.Array,
     k: jax.Array,
@@ -86,6 +95,7 @@ def attend(
     scale: float | None = None,
     chunk: int | None = None,
     strip: int | None = None,
+    stretches: int = 1,
     warps: int = 4,
     stages: int | None = None,
 ) -> tuple[jax.Array, Moments | None]:
@@ -97,7 +107,19 @@ def attend(
     counts = None if documents is None else (documents != PADDING).sum(axis=1, dtype=jnp.int32)
     lines = None if gate is None else gate_lines(gate, plan)
     context = (documents, counts, _per_row(log_decay, len(v)), lines)
-    return _attend(_Launcher(plan, warps, stages, interpret), q, k, v, moments, gate, context)
+
+    def launcher(split: Any, stretches: int) -> _Launcher:
+        stretches = none_empty(stretches, plan.chunks)
+        own = dataclasses.replace(plan, split=split, stretches=stretches)
+        return _Launcher(own, warps, stages, interpret)
+
+    def kept(run: _Launcher) -> Moments:
+        ends = edges(plan.length, plan.chunk, run.plan.stretches)
+        return kept_by_stretches(ends, plan.length, documents, log_decay, gate)
+
+    wide, light = launcher("strips", -(-stretches // plan.strips)), launcher("nothing", stretches)
+    factors = Moments(kept(wide).numerator, kept(light).denominator)
+    return _attend(wide, light, q, k, v, moments, gate, context, factors)
 
 
 def _plan(
@@ -156,20 +178,48 @@ class _Launcher(NamedTuple):
             interpret=self.interpret,
         )
 
+    def first_sums(
+        self, summarise: Callable[..., list], first: jax.Array | None, kept: jax.Array, **way: bool
+    ) -> jax.Array | None:
+        """The sums with which each walk starts. `summarise` launches one, whose sums come second."""
+        if self.plan.stretches == 1:
+            return None if first is None else first[:, :, None]
+        added = summarise(None, summary=True, **way)[1]
+        return entering(first, added, kept, **way)
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(run: _Launcher, *inputs: Any) -> tuple[jax.Array, Moments | None]:
-    return _forward(run, *inputs, saves=False)[0]
+    def sums(self, batch: int) -> jax.ShapeDtypeStruct:
+        plan = self.plan
+        columns = (plan.value_dim,) if plan.split == "strips" else ()
+        shape = batch, plan.heads, plan.stretches, plan.features, *columns
+        return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+    def walk(
+        self, kernel: Any, before: tuple, after: tuple, outputs: tuple, sums: Any, **changes: Any
+    ) -> list:
+        """For a kernel that takes its sums between two lists of inputs, and gives them second."""
+        last = None if sums is None else self.sums(len(sums))
+        outputs = outputs[0], last, *outputs[1:]
+        if changes.get("summary"):
+            outputs = None, self.sums(len(before[0])), *[None] * len(outputs[2:])
+        changes["has_moments"] = sums is not None
+        return self(kernel, (*before, sums, *after), outputs, **changes)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(wide: _Launcher, light: _Launcher, *inputs: Any) -> tuple[jax.Array, Moments | None]:
+    return _forward(wide, light, *inputs, saves=False)[0]
 
 
 def _forward(
-    run: _Launcher,
+    wide: _Launcher,
+    light: _Launcher,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
     moments: Moments | None,
     gate: jax.Array | None,
     context: tuple,
+    kept: Moments,
     *,
     saves: bool = True,
 ) -> tuple:
@@ -178,76 +228,80 @@ def _forward(
     batch, length, heads, _ = v.shape
     numerator, denominator = moments or (None, None)
     per_token = jax.ShapeDtypeStruct((batch, heads, length), jnp.float32)
-    reciprocals, denominator = run(
-        taylor_denominator,
-        (q, k, denominator, documents, counts, lines),
-        (per_token, denominator),
-        split="nothing",
-    )
+    masks = documents, counts, lines
+    walk = functools.partial(light.walk, taylor_denominator, (q, k), masks, (per_token,))
+    denominator = light.first_sums(walk, denominator, kept.denominator)
+    reciprocals, last_denominator = walk(denominator)
+
     out = jax.ShapeDtypeStruct(v.shape, jnp.float32 if saves else v.dtype)
-    inputs = q, k, v, reciprocals, numerator, *context
-    out, numerator = run(taylor_values, inputs, (out, numerator))
-    final = None if moments is None else Moments(numerator, denominator)
-    return (out.astype(v.dtype), final), (q, k, v, moments, context, out, reciprocals)
+    walk = functools.partial(wide.walk, taylor_values, (q, k, v, reciprocals), context, (out,))
+    numerator = wide.first_sums(walk, numerator, kept.numerator)
+    out, last_numerator = walk(numerator)
+    final = moments and Moments(last_numerator[:, :, -1], last_denominator[:, :, -1])
+    saved = q, k, v, (numerator, denominator), context, kept, out, reciprocals
+    return (out.astype(v.dtype), final), saved
 
 
-def _backward(run: _Launcher, saved: tuple, cotangents: tuple) -> tuple:
-    q, k, v, moments, context, out, reciprocals = saved
+def _backward(wide: _Launcher, light: _Launcher, saved: tuple, cotangents: tuple) -> tuple:
+    q, k, v, (numerator, denominator), context, kept, out, reciprocals = saved
     documents, counts, log_decay, lines = context
-    d_out, d_moments = cotangents
+    (d_out, d_moments), plan = cotangents, wide.plan
     part = jax.ShapeDtypeStruct(q.shape, jnp.float32)
-    shares = jax.ShapeDtypeStruct((*q.shape[:3], run.plan.strips, run.plan.span), jnp.float32)
-    local_flows = (
-        None if lines is None else per_chunk(len(q), run.plan, LINES.value, run.plan.chunk)
-    )
-    local_dq, local_dk, d_denominators, local_flows = run(
+    shares = jax.ShapeDtypeStruct((*q.shape[:3], plan.strips, plan.span), jnp.float32)
+    local_flows = None if lines is None else per_chunk(len(q), plan, LINES.value, plan.chunk)
+    local_dq, local_dk, d_denominators, local_flows = wide(
         taylor_local_slopes,
         (q, k, v, out, d_out, reciprocals, documents, log_decay, lines),
         (part, part, reciprocals, local_flows),
         split="chunks",
     )
 
-    def slopes(
-        pair: tuple, wide: tuple, sums: Moments | None, earlier: tuple, reverse: bool
-    ) -> tuple:
-        shapes = walk_shapes(v, run.plan, reverse)
-        numerator, denominator = sums or (None, None)
-        inputs = (*pair, *wide, reciprocals, numerator, *context, earlier[0].history)
+    def wide_slopes(tokens: tuple, sums: Any, earlier: Walked, reverse: bool) -> tuple:
         # With two wide tiles a step, loading ahead makes Ampere spill.
-        shallow = run._replace(stages=max(run.stages - 1, 1))
-        if run.plan.operand == "fp32":  # Its operands need the registers of twice the warps.
-            shallow = shallow._replace(warps=2 * run.warps)
-        by_strip, *wide_walk = shallow(taylor_slopes, inputs, (shares, *shapes[0]), reverse=reverse)
-        dx, denominator, *light_walk = run(
-            taylor_denominator_slopes,
-            (*pair, d_denominators, denominator, documents, counts, lines, earlier[1].history),
-            (part, denominator if reverse else None, *shapes[1]),
-            split="nothing",
+        shallow = wide._replace(stages=max(wide.stages - 1, 1))
+        if plan.operand == "fp32":  # Its operands need the registers of twice the warps.
+            shallow = shallow._replace(warps=2 * wide.warps)
+        by_strip, *walked = shallow(
+            taylor_slopes,
+            (*tokens, reciprocals, sums, *context, earlier.history),
+            (shares, *walk_shapes(v, plan, reverse)[0]),
             reverse=reverse,
+            has_moments=sums is not None,
         )
-        dx += by_strip.sum(axis=3)[..., : run.plan.dim]
-        return dx, denominator, (Walked(*wide_walk), Walked(*light_walk))
+        return by_strip.sum(axis=3)[..., : plan.dim], Walked(*walked)
+
+    def light_slopes(
+        pair: tuple, earlier: Walked, sums: Any, reverse: bool, **changes: Any
+    ) -> list:
+        before, after = (*pair, d_denominators), (documents, counts, lines, earlier.history)
+        outputs = part, *walk_shapes(v, plan, reverse)[1]
+        kernel = taylor_denominator_slopes
+        return light.walk(kernel, before, after, outputs, sums, reverse=reverse, **changes)
+
+    wide_dq, wide_forward = wide_slopes((q, k, v, d_out), numerator, Walked(), reverse=False)
+    light_dq, _, *walked = light_slopes((q, k), Walked(), denominator, reverse=False)
+    light_forward = Walked(*walked)
 
     # The walks apply the coefficients on reading, but the moments' gradient already has them.
-    weights = coefficients(run.plan.dim, run.plan.scale)
+    weights = coefficients(plan.dim, plan.scale)
     weights = np.where(weights > 0, weights, np.float32(1))
-    d_sums = _scaled(d_moments, 1 / weights)
-    dq, _, forward = slopes((q, k), (v, d_out), moments, (Walked(), Walked()), reverse=False)
-    dk, d_denominator, reverse = slopes((k, q), (d_out, v), d_sums, forward, reverse=True)
-    d_numerator = None if d_sums is None else d_sums.numerator
-    dv, d_numerator = run(
-        taylor_values,
-        (k, q, d_out, reciprocals, d_numerator, *context),
-        (v, d_numerator),
-        reverse=True,
-    )
-    d_moments = _scaled(moments and Moments(d_numerator, d_denominator), weights)
-    dq, dk, d_gate = dq + local_dq, dk + local_dk, None
+    d_numerator, d_denominator = _scaled(d_moments, 1 / weights) or (None, None)
+    walk = functools.partial(wide.walk, taylor_values, (k, q, d_out, reciprocals), context, (v,))
+    d_numerator = wide.first_sums(walk, d_numerator, kept.numerator, reverse=True)
+    wide_dk, wide_reverse = wide_slopes((k, q, d_out, v), d_numerator, wide_forward, reverse=True)
+    dv, d_numerator = walk(d_numerator, reverse=True)
+    walk = functools.partial(light_slopes, (k, q), light_forward)
+    d_denominator = light.first_sums(walk, d_denominator, kept.denominator, reverse=True)
+    light_dk, d_denominator, *walked = walk(d_denominator, reverse=True)
+
+    if d_moments is not None:
+        d_moments = _scaled(Moments(d_numerator[:, :, 0], d_denominator[:, :, 0]), weights)
+    dq, dk, d_gate = light_dq + wide_dq + local_dq, light_dk + wide_dk + local_dk, None
     if lines is not None:
-        flows = local_flows, forward, reverse
-        own_dq, own_dk, d_gate = gather_flows(q, k, reciprocals, *flows, run.plan.scale)
+        flows = local_flows, (wide_forward, light_forward), (wide_reverse, Walked(*walked))
+        own_dq, own_dk, d_gate = gather_flows(q, k, reciprocals, *flows, plan.scale)
         dq, dk = dq + own_dq, dk + own_dk
-    return dq.astype(q.dtype), dk.astype(k.dtype), dv, d_moments, d_gate, None
+    return dq.astype(q.dtype), dk.astype(k.dtype), dv, d_moments, d_gate, None, None
 
 
 _attend.defvjp(_forward, _backward)

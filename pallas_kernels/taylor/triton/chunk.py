@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from pallas_kernels.core import segments
-from pallas_kernels.core.triton_tiles import dot, load_tile, locate
+from pallas_kernels.core.triton_tiles import dot, load_tile, locate, own_chunks
 
 PADDING = tl.constexpr(segments.PADDING)
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -16,7 +16,8 @@ COARSE, FINE, EARLY, LATE, KEEP, GATE_LINES = map(tl.constexpr, range(6))
 
 @triton.jit
 def chunk_start(step: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    return (plan.chunks - 1 - step if plan.reverse else step) * plan.chunk
+    first, count = own_chunks(plan)
+    return (first + (count - 1 - step if plan.reverse else step)) * plan.chunk
 
 
 @triton.jit

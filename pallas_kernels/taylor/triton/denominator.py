@@ -8,7 +8,7 @@ gradient of y's denominator.
 import triton
 import triton.language as tl
 
-from pallas_kernels.core.triton_tiles import locate, split_dot, store_tile
+from pallas_kernels.core.triton_tiles import own_chunks, own_state, split_dot, store_tile
 from pallas_kernels.taylor.triton import chunk
 
 
@@ -26,18 +26,19 @@ def taylor_denominator(
 ) -> None:
     """One over each token's denominator."""
     count, sums = chunk.load_count(counts, plan), _load(sums_in, plan)
-    for step in range(plan.chunks):
+    for step in range(own_chunks(plan)[1]):
         start = chunk.chunk_start(step, plan)
         x, y = chunk.load_pair(q, k, start, plan)
         read, write, keep = _gates(documents, count, gate, start, plan)
-        n, m, gram = sums[:3]
-        terms = x * (m[None, :] + split_dot(x, gram, None, plan, b_parts=3) * (plan.scale / 2))
-        weights = chunk.weights(x, y, documents, start, plan)
-        total = tl.sum(chunk.forget_pairs(weights, gate, start, plan), 1)
-        total += read * (n + tl.sum(terms, 1) * plan.scale)
-        chunk.store_scalars(reciprocals, start, 1 / total, plan)
+        if not plan.summary:
+            n, m, gram = sums[:3]
+            terms = x * (m[None, :] + split_dot(x, gram, None, plan, b_parts=3) * (plan.scale / 2))
+            weights = chunk.weights(x, y, documents, start, plan)
+            total = tl.sum(chunk.forget_pairs(weights, gate, start, plan), 1)
+            total += read * (n + tl.sum(terms, 1) * plan.scale)
+            chunk.store_scalars(reciprocals, start, 1 / total, plan)
         sums = _write(sums, y, write, keep, plan)
-    if plan.has_moments:
+    if plan.has_moments or plan.summary:
         _store(sums_out + _offset(plan), sums, plan)
 
 
@@ -60,24 +61,31 @@ def taylor_denominator_slopes(
 ) -> None:
     """The readers' gradient through the sums. For a forget gate, see `taylor_slopes`."""
     count, sums = chunk.load_count(counts, plan), _load(sums_in, plan)
-    for step in range(plan.chunks):
+    for step in range(own_chunks(plan)[1]):
         start = chunk.chunk_start(step, plan)
         x, y = chunk.load_pair(readers, writers, start, plan)
         gates = _gates(documents, count, gate, start, plan)
         read, write, keep = chunk.weigh_queries(gates, d_denominators, start, plan)
-        m, gram = sums[1:3]
-        slope = (m[None, :] + split_dot(x, gram, None, plan, b_parts=3) * plan.scale) * plan.scale
-        store_tile(results, start, tl.arange(0, plan.span), plan.dim, read[:, None] * slope, plan)
-        if plan.has_gate:
-            value = sums[0] + tl.sum(x * (slope + m[None, :] * plan.scale), 1) / 2
-            tl.store(chunk.line(flows, start, 0, 1, plan), read * value)
-            if plan.reverse:
-                earlier = _load_from(chunk.record(history_in, start, plan.features, plan), plan)
-                tl.store(chunk.record(carried, start, 1, plan), keep * _meet(earlier, sums, plan))
-            else:
-                _store(chunk.record(history_out, start, plan.features, plan), sums, plan)
+        if not plan.summary:
+            m, gram = sums[1:3]
+            slope = (
+                m[None, :] + split_dot(x, gram, None, plan, b_parts=3) * plan.scale
+            ) * plan.scale
+            store_tile(
+                results, start, tl.arange(0, plan.span), plan.dim, read[:, None] * slope, plan
+            )
+            if plan.has_gate:
+                value = sums[0] + tl.sum(x * (slope + m[None, :] * plan.scale), 1) / 2
+                tl.store(chunk.line(flows, start, 0, 1, plan), read * value)
+                if plan.reverse:
+                    earlier = _load_from(chunk.record(history_in, start, plan.features, plan), plan)
+                    tl.store(
+                        chunk.record(carried, start, 1, plan), keep * _meet(earlier, sums, plan)
+                    )
+                else:
+                    _store(chunk.record(history_out, start, plan.features, plan), sums, plan)
         sums = _write(sums, y, write, keep, plan)
-    if plan.has_moments and plan.reverse:
+    if (plan.has_moments or plan.summary) and plan.reverse:
         _store(sums_out + _offset(plan), sums, plan)
 
 
@@ -139,8 +147,7 @@ def _store(moments: tl.tensor, sums: tl.tuple, plan: tl.constexpr) -> None:
 
 @triton.jit
 def _offset(plan: tl.constexpr) -> tl.tensor:
-    row, head, _ = locate(plan)
-    return (row * plan.heads + head) * plan.features
+    return own_state(plan) * plan.features
 
 
 @triton.jit

@@ -10,7 +10,7 @@ coefficients would be rounded there, so they scale the sums as those are read.
 import triton
 import triton.language as tl
 
-from pallas_kernels.core.triton_tiles import dot, locate, split_dot
+from pallas_kernels.core.triton_tiles import dot, own_state, own_strip, split_dot
 from pallas_kernels.taylor.triton import plan as plans
 from pallas_kernels.taylor.triton.chunk import record
 
@@ -198,9 +198,8 @@ def _one_hot(
 
 @triton.jit
 def _place(moments: tl.tensor, group: tl.constexpr, plan: tl.constexpr) -> tuple:
-    row, head, strip = locate(plan)
-    columns = strip * plan.strip + tl.arange(0, plan.strip)[:, None]
-    corner = moments + (row * plan.heads + head) * plan.features * plan.value_dim
+    columns = own_strip(plan) * plan.strip + tl.arange(0, plan.strip)[:, None]
+    corner = moments + own_state(plan) * plan.features * plan.value_dim
     inside = tl.broadcast_to(columns < plan.value_dim, plan.strip, GROUP)
     if plan.ragged and group == plan.groups - 1:
         inside &= _features_of(group)[None, :] < plan.features
@@ -214,5 +213,5 @@ def _place_in_history(
     """Pointers to a tile of [batch, heads, chunks, strips, groups, strip, GROUP]."""
     tile: tl.constexpr = plan.strip * GROUP
     first = record(history, start, plan.strips * plan.groups * tile, plan)
-    first += (locate(plan)[2] * plan.groups + group) * tile
+    first += (own_strip(plan) * plan.groups + group) * tile
     return first + (tl.arange(0, plan.strip)[:, None] * GROUP + tl.arange(0, GROUP)[None, :])

@@ -15,7 +15,7 @@ computed, so that loaded tiles go from memory straight into products.
 import triton
 import triton.language as tl
 
-from pallas_kernels.core.triton_tiles import load_tile, locate, split_dot, store_tile
+from pallas_kernels.core.triton_tiles import load_tile, own_chunks, own_strip, split_dot, store_tile
 from pallas_kernels.taylor.triton import chunk, features
 
 
@@ -35,29 +35,30 @@ def taylor_values(
     plan: tl.constexpr,
 ) -> None:
     """A strip of each reader's weighted sum of payloads."""
-    columns = locate(plan)[2] * plan.strip + tl.arange(0, plan.strip)
+    columns = own_strip(plan) * plan.strip + tl.arange(0, plan.strip)
     count, rate = chunk.load_count(counts, plan), chunk.load_rate(log_decay, plan)
     sums = features.load(sums_in, plan)
     # Hoisted out of the loop, the one-hot matrices would take too many registers.
-    for step in tl.range(plan.chunks, disable_licm=True):
+    for step in tl.range(own_chunks(plan)[1], disable_licm=True):
         start = chunk.chunk_start(step, plan)
         x, y = chunk.load_pair(readers, writers, start, plan)
         payload = load_tile(payloads, start, columns, plan.value_dim, plan)
         read, write, keep = _gates(reciprocals, documents, count, rate, gate, start, plan)
 
         dims = _opaque_dims(reciprocals, start, plan)
-        out = read[:, None] * features.read(sums, x, dims, plan)
-        weights = chunk.decay_pairs(chunk.weights(x, y, documents, start, plan), rate, plan)
-        weights = chunk.forget_pairs(weights, gate, start, plan)
-        reciprocal = chunk.load_scalars(reciprocals, start, plan)
-        if plan.reverse:  # Nothing is subtracted from dv, so its weights may be rounded.
-            weights = (weights * reciprocal[None, :]).to(x.dtype)
-        else:
-            weights *= reciprocal[:, None]
-        out = split_dot(weights, payload, out, plan)
-        store_tile(results, start, columns, plan.value_dim, out, plan)
+        if not plan.summary:
+            out = read[:, None] * features.read(sums, x, dims, plan)
+            weights = chunk.decay_pairs(chunk.weights(x, y, documents, start, plan), rate, plan)
+            weights = chunk.forget_pairs(weights, gate, start, plan)
+            reciprocal = chunk.load_scalars(reciprocals, start, plan)
+            if plan.reverse:  # Nothing is subtracted from dv, so its weights may be rounded.
+                weights = (weights * reciprocal[None, :]).to(x.dtype)
+            else:
+                weights *= reciprocal[:, None]
+            out = split_dot(weights, payload, out, plan)
+            store_tile(results, start, columns, plan.value_dim, out, plan)
         sums = features.write(sums, y, payload, write, keep, dims, plan)
-    if plan.has_moments:
+    if plan.has_moments or plan.summary:
         features.store(sums_out, sums, plan)
 
 
@@ -85,12 +86,12 @@ def taylor_slopes(
     With a forget gate it also gives each reader's flow through the sums. Going forward it keeps
     the sums that enter each chunk, and in reverse it meets them, for the flow `carried` over it.
     """
-    strip = locate(plan)[2]
+    strip = own_strip(plan)
     columns = strip * plan.strip + tl.arange(0, plan.strip)
     share = strip * plan.span + tl.arange(0, plan.span)
     count, rate = chunk.load_count(counts, plan), chunk.load_rate(log_decay, plan)
     sums = features.load(sums_in, plan)
-    for step in tl.range(plan.chunks, disable_licm=True):
+    for step in tl.range(own_chunks(plan)[1], disable_licm=True):
         start = chunk.chunk_start(step, plan)
         x, y = chunk.load_pair(readers, writers, start, plan)
         payload = load_tile(payloads, start, columns, plan.value_dim, plan)

@@ -22,6 +22,8 @@ class Plan:
         operand: the type in which tiles are multiplied.
         has_decay, has_gate: whether there is the numerator's constant decay, or a forget gate.
         reverse: whether the walk runs from the last token to the first.
+        stretches: the pieces of the sequence that are walked at once.
+        summary: whether the walk gives only the sums that its stretch adds.
         split: what a head's programs share out: its `strips`, its `chunks`, or `nothing`.
     """
 
@@ -38,6 +40,8 @@ class Plan:
     has_decay: bool
     has_gate: bool
     reverse: bool = False
+    stretches: int = 1
+    summary: bool = False
     split: Literal["strips", "chunks", "nothing"] = "strips"
 
     @property
@@ -94,4 +98,6 @@ class Plan:
     @property
     def parts(self) -> int:
         """The programs for each head."""
-        return {"strips": self.strips, "chunks": self.chunks, "nothing": 1}[self.split]
+        if self.split == "chunks":
+            return self.chunks
+        return self.stretches * (self.strips if self.split == "strips" else 1)
