@@ -13,7 +13,7 @@ OLDEST_PTXAS := nvidia-cuda-nvcc-cu12==12.6.85
 ON_OLDEST_PYTHON ?= tests/test_formats.py tests/test_fuzz.py tests/config \
 	tests/data/test_saved_files.py tests/pretrained/test_golden.py
 
-.PHONY: demo install test test-slow test-sharded test-bucket test-compilers test-exhaustive test-oldest-compilers test-wheel test-peers test-notebooks lint reference site
+.PHONY: demo install test test-slow test-sharded test-bucket test-compilers test-exhaustive test-oldest-compilers test-wheel test-peers test-notebooks compare-kernels lint reference site
 
 demo: install
 	$(BIN)/based train --config=demo --workdir=runs/demo
@@ -77,6 +77,13 @@ test-peers: $(UV)
 	$(UV) pip install --quiet --python .venv-peers --no-deps --target .venv-peers/fla fla-core==0.6.2
 	$(UV) pip install --quiet --python .venv-peers --target .venv-peers/older transformers==4.57.6
 	OLDER_TRANSFORMERS=.venv-peers/older FLA_ROOT=.venv-peers/fla .venv-peers/bin/pytest -m peers tests/peers
+
+# Needs the environments that test-compilers and test-peers create.
+compare-kernels: $(UV)
+	$(UV) pip install --quiet --python .venv-peers --no-deps --target .venv-peers/triton \
+		$$($(UV) pip freeze --quiet --python .venv-compilers | grep '^triton==')
+	@.venv-compilers/bin/python -m benchmarks.kernel_report.side_by_side $(FLAGS) \
+		--peer_python=.venv-peers/bin/python --peer_path=.venv-peers/fla:.venv-peers/triton
 
 reference: install
 	$(BIN)/python -m docs.tools.reference

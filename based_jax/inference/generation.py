@@ -118,7 +118,9 @@ def prefill(model: LanguageModel, rows: Sequence[np.ndarray], room: int) -> tupl
     return logits, state
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+# The weights are unused, but put the state where they are. A state that lay elsewhere would have
+# another type than the one that a piece returns, and the second piece would be compiled again.
+@functools.partial(jax.jit, static_argnums=(1, 2), keep_unused=True)
 def empty_state(model: LanguageModel, batch_size: int, max_length: int) -> State:
     return jax.tree.map(lambda x: constrain(x, "batch"), model.init_state(batch_size, max_length))
 

@@ -22,6 +22,7 @@ from based_jax.nn.parts import Parts
 from based_jax.nn.recurrence import Chunk, numbered, positions, scan_chunks
 from pallas_kernels.core import segments
 from pallas_kernels.core.dispatch import PORTABLE
+from pallas_kernels.core.layout import repeat_heads
 from pallas_kernels.core.precision import einsum_for
 from pallas_kernels.errors import UserError
 
@@ -103,7 +104,8 @@ class LogLinearAttention(ScalarDecay, kind="log_linear", config=LogLinearConfig)
         numbers = numbered(documents, t.x.shape[1])
         position, _ = positions(t.x, matrices[1], documents)
         weights = jax.nn.softplus(split_heads(self.level_weights(t.x), self.config.heads))
-        arrays = (position, t.q, t.k * t.step[..., None], t.v, t.log_decay, weights[..., :count])
+        q, k = repeat_heads(t.q, self.config.heads), repeat_heads(t.k, self.config.heads)
+        arrays = (position, q, k * t.step[..., None], t.v, t.log_decay, weights[..., :count])
         y, matrices = scan_chunks(step, matrices, arrays, documents)
         if count < self.config.levels:
             y = segments.flag_overflow(y, numbers, position, capacity=1 << (count - 1))

@@ -12,7 +12,7 @@ from based_jax.mixers.parts.kernel_choice import KernelChoice, kernel_options
 from based_jax.mixers.recurrent import RecurrentMixer
 from based_jax.mixers.scalar_decay import Memory
 from based_jax.nn import checks
-from based_jax.nn.layers import merge_heads, parameter, shared_heads, split_heads, step_bias
+from based_jax.nn.layers import merge_heads, parameter, split_heads, step_bias
 from based_jax.nn.linear import linear_recurrence
 from based_jax.nn.parts import Parts
 
@@ -87,7 +87,7 @@ class Mamba2(RecurrentMixer[Memory], kind="mamba2", config=Mamba2Config):
         config = self.config
         paths = zip((self.query, self.key, self.value), self.convs, memory.histories, strict=True)
         qkv, histories = zip(*(conv.over(p(x), h, documents) for p, conv, h in paths), strict=True)
-        q, k = (shared_heads(jax.nn.silu(a), config.groups, config.heads) for a in qkv[:2])
+        q, k = (split_heads(jax.nn.silu(a), config.groups) for a in qkv[:2])
         v = split_heads(jax.nn.silu(qkv[2]), config.heads)
         step = jax.nn.softplus(self.step(x) + self.step_bias[...])
         step = jnp.clip(step, config.min_step or None, config.max_step)

@@ -14,7 +14,6 @@ from based_jax.nn.layers import (
     RMSNorm,
     merge_heads,
     parameter,
-    shared_heads,
     split_heads,
     step_bias,
 )
@@ -54,7 +53,7 @@ class Memory(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """What a rule works from. Each is [batch, time, heads, ...] but `x`."""
+    """What a rule works from. Each is [batch, time, heads, ...] but `x`. q and k have key heads."""
 
     x: jax.Array
     q: jax.Array
@@ -105,7 +104,7 @@ class ScalarDecay(RecurrentMixer[Memory], kind="scalar_decay", config=ScalarDeca
         paths = zip((self.query, self.key, self.value), self.convs, memory.histories, strict=True)
         qkv, histories = zip(*(conv.over(p(x), h, documents) for p, conv, h in paths), strict=True)
         heads, (q, k, v) = self.config.heads, map(jax.nn.silu, qkv)
-        q, k = (shared_heads(a, self.config.key_heads or heads, heads) for a in (q, k))
+        q, k = (split_heads(a, self.config.key_heads or heads) for a in (q, k))
         v = split_heads(v, heads)
         step = jax.nn.softplus(self.step(x) + self.step_bias[...])
         inputs = Inputs(x, q, k, v, step, -step * jnp.exp(self.log_rate[...]))
@@ -114,8 +113,8 @@ class ScalarDecay(RecurrentMixer[Memory], kind="scalar_decay", config=ScalarDeca
         return self.out(y), Memory(histories, matrices)
 
     def rule(self, t: Inputs, matrices: Any, documents: jax.Array | None) -> tuple[jax.Array, Any]:
-        k, options = t.k * t.step[..., None], kernel_options(self.config)
-        return linear_recurrence(t.q, k, t.v, matrices, documents, log_decay=t.log_decay, **options)
+        v, options = (t.v * t.step[..., None]).astype(t.v.dtype), kernel_options(self.config)
+        return linear_recurrence(t.q, t.k, v, matrices, documents, log_decay=t.log_decay, **options)
 
     def mixing_flops(self, length: int) -> float:
         return 4 * self.config.heads * self.key_dim * self.value_dim

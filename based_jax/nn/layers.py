@@ -178,12 +178,6 @@ def split_heads(x: jax.Array, heads: int) -> jax.Array:
     return x.reshape(*x.shape[:-1], heads, -1)
 
 
-def shared_heads(x: jax.Array, groups: int, heads: int) -> jax.Array:
-    """From [..., groups · dim] to [..., heads, dim], in which neighbouring heads share a group."""
-    x = split_heads(x, groups)
-    return x if groups == heads else x.repeat(heads // groups, axis=-2)
-
-
 def merge_heads(x: jax.Array) -> jax.Array:
     """From [..., heads, dim] to [..., heads · dim]."""
     return x.reshape(*x.shape[:-2], -1)

@@ -1,11 +1,13 @@
 """`pallas_kernels.linear_attention` as a part of a mixer, on any mesh."""
 
+import math
 from typing import Any
 
 import jax
 from jax.sharding import PartitionSpec
 
 from based_jax.nn.axes import on_each_device, partition, shard_count
+from pallas_kernels.core.layout import repeat_heads
 from pallas_kernels.core.segments import zero_padding
 from pallas_kernels.linear import api
 from pallas_kernels.linear.sequence import attend_across
@@ -33,9 +35,12 @@ def linear_recurrence(
     """
     q, k = q.astype(v.dtype), k.astype(v.dtype)
     api.check(q, k, v, memory, log_decay, strength)
-    gate = api.make_gate(q, log_decay, documents)
+    gate = api.make_gate(v, log_decay, documents)
     q, k, v, strength = jax.tree.map(lambda x: zero_padding(x, documents), (q, k, v, strength))
-    tokens = partition(q.shape, ("batch", "time", "heads"))
+    tokens = partition(v.shape, ("batch", "time", "heads"))
+    # Each device needs the queries and keys that its heads share.
+    key_heads = math.lcm(q.shape[2], shard_count(v.shape[2:3], ["heads"]))
+    q, k = repeat_heads(q, key_heads), repeat_heads(k, key_heads)
     rows, time, heads = tokens
     stretches = shard_count(q.shape[1:2], ["time"])
 

@@ -64,6 +64,7 @@ class ShortConv(nnx.Module):
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
+@jax.checkpoint  # Or the backward pass would keep a shifted copy of `u` for each tap.
 def convolve_documents(
     u: jax.Array, kernel: jax.Array, history: jax.Array, documents: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:

@@ -83,23 +83,34 @@ def own_chunks(plan: tl.constexpr) -> tuple:
 
 @triton.jit
 def _tile(
-    array: tl.tensor, start: tl.tensor, columns: tl.tensor, width: tl.constexpr, plan: tl.constexpr
+    array: tl.tensor,
+    start: tl.tensor,
+    columns: tl.tensor,
+    width: tl.constexpr,
+    plan: tl.constexpr,
+    group: tl.constexpr = 1,
 ) -> tuple:
-    """Pointers to [chunk, columns] of a [batch, time, heads, width] array, and their mask."""
+    """Pointers to [chunk, columns] of a [batch, time, heads / group, width] array, and a mask."""
     row, head, _ = locate(plan)
+    heads: tl.constexpr = plan.heads // group
     time = tl.arange(0, plan.chunk)[:, None] + start
-    corner = array + (row * plan.length * plan.heads + head) * width
+    corner = array + (row * plan.length * heads + head // group) * width
     inside = (time < plan.length) & (columns[None, :] < width)
     # Offsets within a row have 32 bits. Wider ones would cost registers that a walk lacks.
-    return corner + (time * (plan.heads * width) + columns[None, :]), inside
+    return corner + (time * (heads * width) + columns[None, :]), inside
 
 
 @triton.jit
 def load_tile(
-    array: tl.tensor, start: tl.tensor, columns: tl.tensor, width: tl.constexpr, plan: tl.constexpr
+    array: tl.tensor,
+    start: tl.tensor,
+    columns: tl.tensor,
+    width: tl.constexpr,
+    plan: tl.constexpr,
+    group: tl.constexpr = 1,
 ) -> tl.tensor:
     """A tile, in the type that products take. Long sums outgrow float16, so it is widened."""
-    pointers, inside = _tile(array, start, columns, width, plan)
+    pointers, inside = _tile(array, start, columns, width, plan, group)
     x = tl.load(pointers, inside, 0.0)
     if x.dtype == tl.float16:
         x = x.to(tl.float32)

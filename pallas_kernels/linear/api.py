@@ -14,7 +14,7 @@ from pallas_kernels.core.candidates import Case
 from pallas_kernels.core.decay import gate_documents
 from pallas_kernels.core.dispatch import Choice, Operation
 from pallas_kernels.core.gradients import with_gradient_of
-from pallas_kernels.core.layout import pad_width
+from pallas_kernels.core.layout import pad_width, repeat_heads
 from pallas_kernels.core.precision import check_dtypes
 from pallas_kernels.errors import UserError
 from pallas_kernels.linear import xla
@@ -24,19 +24,20 @@ LINEAR = Operation("pallas_kernels.linear", fused={"tpu": ("tpu",), "triton": ("
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LinearCase(Case):
-    """A call's sizes, and its rule."""
+    """A call's sizes, and its rule. `key_heads` is set only if it is fewer than `heads`."""
 
     heads: int
     key_dim: int
     value_dim: int
     channel_gates: bool = False
     delta: bool = False
+    key_heads: int | None = None
 
     @classmethod
     def of(
         cls, q: jax.Array, v: jax.Array, log_decay: jax.Array | None, strength: jax.Array | None
     ) -> "LinearCase":
-        batch, length, heads, key_dim = q.shape
+        (batch, length, key_heads, key_dim), heads = q.shape, v.shape[2]
         return cls(
             batch=batch,
             length=length,
@@ -46,6 +47,7 @@ class LinearCase(Case):
             value_dim=v.shape[-1],
             channel_gates=log_decay is not None and len(log_decay.shape) == 4,
             delta=strength is not None,
+            key_heads=None if key_heads == heads else key_heads,
         )
 
     def outline(self) -> tuple:
@@ -89,7 +91,7 @@ def linear_attention(
     Differentiable in every array of floats; on a fused back end, once and in reverse mode.
 
     Args:
-        q, k: [batch, time, heads, key_dim].
+        q, k: [batch, time, heads, key_dim], or with fewer heads, which neighbours then share.
         v: [batch, time, heads, value_dim].
         state: from `init_linear_state` or an earlier call. None keeps no state.
         segment_ids: [batch, time]. 0 is padding; a change between other ids starts afresh.
@@ -106,13 +108,13 @@ def linear_attention(
         raise UserError(f"the state must come from init_linear_state, not be {type(state)}")
     check(q, k, v, state and state.memory, log_decay, strength)  # type: ignore[arg-type]
     attend = LINEAR.bind(run, implementation, interpret, LinearCase.of(q, v, log_decay, strength))
-    memory, segment = state or init_linear_state(len(q), q.shape[2], q.shape[3], v.shape[3])
+    memory, segment = state or init_linear_state(len(q), v.shape[2], q.shape[3], v.shape[3])
     rows = None
     if segment_ids is not None:
         segments.check_segment_ids(segment_ids, q.shape[:2])
         rows = segments.arrange(segment_ids, segment)
         q, k, v, log_decay, strength = jax.tree.map(rows.compact, (q, k, v, log_decay, strength))
-    gate = make_gate(q, log_decay, None if rows is None else rows.documents)
+    gate = make_gate(v, log_decay, None if rows is None else rows.documents)
     out, memory = attend(q, k, v, memory, gate, strength)
     if rows is not None:
         out, segment = rows.restore(out), rows.last_segment
@@ -137,10 +139,10 @@ def choose_linear(
     return LINEAR.choose(implementation, interpret, case, gradients)
 
 
-def make_gate(q: jax.Array, log_decay: jax.Array | None, documents: jax.Array | None) -> jax.Array:
+def make_gate(v: jax.Array, log_decay: jax.Array | None, documents: jax.Array | None) -> jax.Array:
     """The one array through which a back end learns of decay, documents and padding."""
     if log_decay is None:
-        log_decay = jnp.zeros_like(q[..., 0], jnp.float32)
+        log_decay = jnp.zeros_like(v[..., 0], jnp.float32)
     elif not isinstance(log_decay, jax.core.Tracer) and (np.asarray(log_decay) > 0).any():
         raise UserError("log_decay is a logarithm of a decay, so it must be at most 0")
     return gate_documents(log_decay, documents)
@@ -157,6 +159,8 @@ def run(
         padded = pad_width(q, width), pad_width(k, width), v, pad_width(memory, width, axis=2)
         out, memory = run(backend, *padded, gate, strength, interpret=interpret, **tiles)
         return out, memory[:, :, :dim]
+    if q.shape[1] == 1 or gate.ndim == 4 or not getattr(backend, "SHARES_KEYS", False):
+        q, k = repeat_heads(q, v.shape[2]), repeat_heads(k, v.shape[2])
     inputs = q, k, v, jnp.float32(memory), gate, jax.tree.map(jnp.float32, strength)
     if q.shape[1] > 1 or not hasattr(backend, "decode"):
         return backend.attend(*inputs, interpret=interpret, **tiles)
@@ -173,24 +177,27 @@ def check(
     strength: jax.Array | None,
 ) -> None:
     """Raises unless the arrays fit one another."""
-    if not (q.ndim == v.ndim == 4 and q.shape == k.shape and q.shape[:3] == v.shape[:3]):
+    if not (q.ndim == v.ndim == 4 and q.shape == k.shape and q.shape[:2] == v.shape[:2]):
         raise UserError(
             "q and k must be [batch, time, heads, key_dim] and v [batch, time, heads, value_dim]; "
             f"got {q.shape}, {k.shape} and {v.shape}"
         )
     if 0 in (*q.shape, *v.shape):
         raise UserError(f"q, k and v must not be empty; got {q.shape} and {v.shape}")
+    if v.shape[2] % q.shape[2]:
+        raise UserError(f"the {q.shape[2]} heads of q and k must divide the {v.shape[2]} of v")
     check_dtypes(q, k, v)
-    if log_decay is not None and np.shape(log_decay) not in (q.shape[:3], q.shape):
+    by_head, by_channel = v.shape[:3], (*v.shape[:3], q.shape[3])
+    if log_decay is not None and np.shape(log_decay) not in (by_head, by_channel):
         raise UserError(
-            f"log_decay must be {q.shape[:3]} for a gate on each head, or {q.shape} for one on "
+            f"log_decay must be {by_head} for a gate on each head, or {by_channel} for one on "
             f"each channel; got {np.shape(log_decay)}"
         )
-    if strength is not None and np.shape(strength) != q.shape[:3]:
+    if strength is not None and np.shape(strength) != by_head:
         raise UserError(
-            f"strength must be [batch, time, heads], {q.shape[:3]}; got {np.shape(strength)}"
+            f"strength must be [batch, time, heads], {by_head}; got {np.shape(strength)}"
         )
-    wanted = (len(q), *q.shape[2:], v.shape[-1])
+    wanted = (len(q), *by_channel[2:], v.shape[-1])
     if memory is not None and memory.shape != wanted:
         raise UserError(
             f"the state's memory must be [batch, heads, key_dim, value_dim], {wanted}; "

@@ -14,14 +14,14 @@ from pallas_kernels.linear.api import LinearCase, LinearState, linear_attention
 
 def draw(case: LinearCase) -> tuple[dict[str, jax.Array], Any]:
     shape = case.batch, case.length, case.heads
-    q, k = samples.normal(0, 2, *shape, case.key_dim)
+    q, k = samples.normal(0, 2, *shape[:2], case.key_heads or case.heads, case.key_dim)
     v = samples.normal(1, *shape, case.value_dim)
     # The delta rule erases what keys share, so its memory does not grow along their mean.
     if case.dtype != "float32" and not case.delta:
         q, k = samples.with_shared_mean(q, k)
     k /= jnp.linalg.norm(k, axis=-1, keepdims=True)
     inputs = {"q": q.astype(case.dtype), "k": k.astype(case.dtype), "v": v.astype(case.dtype)}
-    gate = 2 * samples.uniform(2, *q.shape) * samples.log_decays(case.heads)[:, None]
+    gate = 2 * samples.uniform(2, *shape, case.key_dim) * samples.log_decays(case.heads)[:, None]
     inputs["log_decay"] = gate if case.channel_gates else gate[..., 0]
     if case.delta:
         inputs["strength"] = samples.uniform(3, *shape)

@@ -27,7 +27,9 @@ def attend_across(
     else:
         size = k.shape[-1]
         identity = jnp.broadcast_to(jnp.eye(size, dtype=jnp.float32), (*memory.shape[:3], size))
-        _, kept = attend(q, k, jnp.zeros_like(k), identity, gate, strength)
+        _, kept = attend(
+            q, k, jnp.zeros_like(v, shape=(*v.shape[:3], size)), identity, gate, strength
+        )
 
     def join(memory: jax.Array, stretch: tuple) -> tuple[jax.Array, jax.Array]:
         kept, added = stretch

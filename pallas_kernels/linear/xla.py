@@ -14,12 +14,13 @@ from jax import lax
 from pallas_kernels.core.chips import target_chip
 from pallas_kernels.core.derivatives import with_backward
 from pallas_kernels.core.gradients import sealed
-from pallas_kernels.core.layout import materialised, pad_time
+from pallas_kernels.core.layout import materialised, pad_time, read_tokens, write_tokens
 from pallas_kernels.core.precision import einsum_for
 from pallas_kernels.linear import channels, reference
 from pallas_kernels.linear import chunk as algebra
 from pallas_kernels.linear.scalars import Scalars
 
+SHARES_KEYS = True
 CHUNK = 64
 # Gates on each channel pass over a chunk once for each halving of it, which bounds a CPU.
 CPU_CHANNEL_CHUNK = 16
@@ -84,9 +85,9 @@ def _forward(chunk: int, *inputs: Any) -> tuple:
 
     def turn(carry: tuple, item: tuple) -> tuple:
         (memory, out), (start, scalars) = carry, item
-        pieces = (_read(x, start, chunk) for x in (q, k, v))
-        memory, (piece, saved) = step(memory, *pieces, scalars)
-        return (memory, _write(out, piece, start)), saved
+        pieces = (_read(x, start, chunk, len(memory)) for x in (q, k, v))
+        memory, (piece, saved) = step(memory, *pieces, _stored(scalars))
+        return (memory, write_tokens(out, piece, start)), saved
 
     items = jnp.arange(0, q.shape[1], chunk), _rows(Scalars.of(gate, strength, chunk), chunk)
     saved: Any
@@ -101,8 +102,8 @@ def _backward(chunk: int, saved: tuple, cotangents: tuple) -> tuple:
 
     def turn(carry: tuple, item: tuple) -> tuple:
         (d_memory, gradients), ((start, scalars), kept) = carry, item
-        *qkv, d_piece = (_read(x, start, chunk) for x in (q, k, v, d_out))
-        d_memory, (*pieces, slopes) = step(d_memory, *qkv, scalars, kept, d_piece)
+        *qkv, d_piece = (_read(x, start, chunk, len(d_memory)) for x in (q, k, v, d_out))
+        d_memory, (*pieces, slopes) = step(d_memory, *qkv, _stored(scalars), kept, d_piece)
         gradients = [_write(*pair, start) for pair in zip(gradients, pieces, strict=True)]
         return (d_memory, gradients), slopes
 
@@ -157,12 +158,19 @@ def _rows(scalars: Scalars, chunk: int) -> Scalars:
     )
 
 
-def _read(x: jax.Array, start: jax.Array, chunk: int) -> jax.Array:
-    """A chunk as [batch × heads, chunk, dim]. No whole array is ever transposed."""
-    piece = lax.dynamic_slice_in_dim(x, start, chunk, axis=1).swapaxes(1, 2)
-    return materialised(lax.collapse(piece, 0, 2))
+def _stored(scalars: Scalars) -> Scalars:
+    """Fused into the decays, the slicing of a chunk's scalars would keep them from vectorising."""
+    return jax.tree.map(materialised, scalars)
+
+
+def _read(x: jax.Array, start: jax.Array, chunk: int, stack: int) -> jax.Array:
+    """A chunk, with a copy for each head that shares it."""
+    piece = read_tokens(x, start, chunk)
+    return piece if len(piece) == stack else piece.repeat(stack // len(piece), axis=0)
 
 
 def _write(into: jax.Array, x: jax.Array, start: jax.Array) -> jax.Array:
-    x = materialised(x.astype(into.dtype)).reshape(len(into), -1, *x.shape[1:]).swapaxes(1, 2)
-    return lax.dynamic_update_slice_in_dim(into, x, start, axis=1)
+    """The gradient of `_read`."""
+    shares = jnp.unstack(x.reshape(len(into) * into.shape[2], -1, *x.shape[1:]), axis=1)
+    # A CPU adds them several times as fast as it reduces a middle axis.
+    return write_tokens(into, functools.reduce(jnp.add, shares), start)

@@ -2,9 +2,8 @@
 
 Inside a chunk the weights come straight from q·k. Earlier chunks are read from the memory, a
 [value_dim + 1, features] matrix whose last row is the denominator: values carry an extra 1.
-The backward pass is two more scans, one that rebuilds the memory for dq and a reversed one for
-dk and dv, so neither features nor per-chunk memories are ever stored. A forget gate's gradient
-is the exception: for it, the first of those scans hands each chunk's memory to the second.
+The backward pass is one reversed scan over the memory that entered each chunk, and makes the
+features again. Large memories are not saved, but rebuilt by a scan before it.
 
 Chunks are [batch, heads, dim, time]. With time last, a feature is the product of two whole
 rows, which vectorises. Matmuls and the saved output are float32 for inputs of any type; see
@@ -22,7 +21,7 @@ from jax import lax
 from pallas_kernels.core.decay import Running
 from pallas_kernels.core.derivatives import with_backward
 from pallas_kernels.core.gradients import sealed
-from pallas_kernels.core.layout import materialised, pad_time
+from pallas_kernels.core.layout import materialised, pad_time, scan_in_pairs
 from pallas_kernels.core.precision import einsum_for
 from pallas_kernels.core.segments import PADDING
 from pallas_kernels.taylor.features import (
@@ -38,7 +37,8 @@ from pallas_kernels.taylor.forgetting import Decays, average_with_own, gate_grad
 CHUNK = 64
 # With no state to return, one chunk this long costs less than two and their features.
 LONE_CHUNK = 256
-LONG_LOOP = 16
+# The most features, for each token of a chunk, at which keeping every memory beats rebuilding it.
+KEPT_FEATURES = 3
 TILES = [{"chunk": size} for size in (32, 64, 128, 256)]
 
 
@@ -104,17 +104,18 @@ class _Chunk(NamedTuple):
         return materialised(x.swapaxes(1, 2)).mT
 
     def write(self, into: jax.Array, x: jax.Array) -> jax.Array:
-        x = materialised(x.mT).swapaxes(1, 2)
+        # Fused into the transposition, whatever makes `x` would not vectorise.
+        x = materialised(materialised(x).mT.astype(into.dtype)).swapaxes(1, 2)
         return lax.dynamic_update_slice_in_dim(into, x, self.start, axis=1)
 
 
 class _Terms:
-    """What the three scans need from one chunk. XLA drops whatever a scan leaves unused."""
+    """What the scans need from one chunk. XLA drops whatever a scan leaves unused."""
 
     def __init__(self, qkv: tuple, chunk: _Chunk, log_decay: jax.Array | None) -> None:
         self.einsum = einsum_for(jnp.float32)
-        self.q, self.k, self.values = (x.astype(jnp.float32) for x in qkv)
-        self.v = self.values[:, :, :-1]
+        self.q, self.k, self.v = (chunk.read(x).astype(jnp.float32) for x in qkv)
+        self.values = jnp.concatenate([self.v, jnp.ones_like(self.v[:, :, :1])], axis=2)
         self.scale = self.q.shape[2] ** -0.5
         self.coefficients = coefficients(self.q.shape[2])
         documents = chunk.documents[:, None, None, :]
@@ -162,89 +163,80 @@ class _Terms:
         return self.keep * memory + added
 
 
-def _loop(step: Any, carry: Any, inputs: Any, reverse: bool = False) -> tuple[Any, Any]:
-    """`lax.scan`. A long one takes two chunks a turn, which keeps a CPU's cores busier."""
-    count = len(jax.tree.leaves(inputs)[0])
-    return lax.scan(step, carry, inputs, reverse=reverse, unroll=2 if count >= LONG_LOOP else 1)
-
-
 def _scan_forward(
     qkv: tuple, memory: jax.Array | None, chunks: _Chunk, log_decay: jax.Array | None
 ) -> tuple:
+    keeps = feature_count(qkv[0].shape[-1]) <= KEPT_FEATURES * chunks.documents.shape[-1]
+
     def step(carry: tuple, chunk: _Chunk) -> tuple:
         memory, out = carry
-        q, k, v = map(chunk.read, qkv)
-        pieces = q, k, jnp.concatenate([v, jnp.ones_like(v[:, :, :1])], axis=2)
-        t = _Terms(pieces, chunk, log_decay)
+        t = _Terms(qkv, chunk, log_decay)
         if t.decay is None:
             sums = t.einsum("bhvj,bhji->bhvi", t.values, t.weights)
         else:
             numerator = t.einsum("bhvj,bhji->bhvi", t.v, t.weights * t.decay)
             sums = jnp.concatenate([numerator, t.weights.sum(axis=2, keepdims=True)], axis=2)
+        entering = memory
         if memory is not None:
             sums += t.read * t.einsum("bhvf,bhfi->bhvi", memory, t.query_features())
             memory = t.remember(memory)
         reciprocal = 1 / sums[:, :, -1:]
         piece = sums[:, :, :-1] * reciprocal
-        return (memory, chunk.write(out, piece)), (pieces, reciprocal)
+        return (memory, chunk.write(out, piece)), (reciprocal, entering if keeps else None)
 
     kept: tuple
-    (final, out), kept = _loop(step, (memory, jnp.zeros_like(qkv[2], jnp.float32)), chunks)
-    return (out, final), (*kept, memory, chunks, log_decay, out)
+    (final, out), kept = scan_in_pairs(step, (memory, jnp.zeros_like(qkv[2], jnp.float32)), chunks)
+    return (out, final), (qkv, memory, chunks, log_decay, out, *kept)
 
 
 def _scan_backward(saved: tuple, cotangents: tuple) -> tuple:
-    pieces, reciprocal, memory, chunks, log_decay, out = saved
+    qkv, memory, chunks, log_decay, out, reciprocals, memories = saved
     d_out, d_memory = cotangents
     d_denominator = -(d_out * out).sum(axis=-1, keepdims=True)
 
-    def forward_step(memory: jax.Array | None, inputs: tuple) -> tuple:
-        pieces, chunk, reciprocal = inputs
-        d_sums = jnp.concatenate([chunk.read(d_out), chunk.read(d_denominator)], 2) * reciprocal
-        if memory is None:
-            return None, (d_sums, None, None if chunk.gate is None else (reciprocal, 0.0, None))
-        t = _Terms(pieces, chunk, log_decay)
-        d_features = t.einsum("bhvf,bhvi->bhfi", memory, d_sums * t.read)
-        for_gate = None
-        if chunk.gate is not None:
-            for_gate = reciprocal, _sum_rows(d_features * t.query_features()), memory
-        memory = t.remember(memory)
-        return memory, (d_sums, _features_pullback(t.q, d_features, t.coefficients), for_gate)
+    def rebuild(memory: jax.Array, chunk: _Chunk) -> tuple:
+        return _Terms(qkv, chunk, log_decay).remember(memory), memory
 
-    def reverse_step(d_memory: jax.Array | None, inputs: tuple) -> tuple:
-        pieces, chunk, d_sums, dq_from_memory, for_gate = inputs
-        t = _Terms(pieces, chunk, log_decay)
+    def step(carry: tuple, inputs: tuple) -> tuple:
+        (d_memory, gradients), (chunk, reciprocal, memory) = carry, inputs
+        t, gated = _Terms(qkv, chunk, log_decay), chunk.gate is not None
+        d_sums = jnp.concatenate([chunk.read(d_out), chunk.read(d_denominator)], 2) * reciprocal
         if t.decay is None:
             d_weights = t.einsum("bhvj,bhvi->bhji", t.values, d_sums)
         else:
             d_weights = t.einsum("bhvj,bhvi->bhji", t.v, d_sums[:, :, :-1])
             d_weights = d_weights * t.decay + d_sums[:, :, -1:]
-        if for_gate is not None:
-            reciprocal, from_memory, memory = for_gate
-            d_weights, reading = _flows_within(t, d_weights, from_memory, reciprocal)
-            writing = carried = jnp.zeros_like(reading)
-        d_scores = t.visible * d_weights * (1 + t.scores) * t.scale
-        dq = t.einsum("bhdj,bhji->bhdi", t.k, d_scores)
-        dk = t.einsum("bhdi,bhji->bhdj", t.q, d_scores)
-        dv = t.einsum("bhvi,bhji->bhvj", d_sums, t.weights * (1 if t.decay is None else t.decay))
-        if d_memory is not None:
-            d_features = t.einsum("bhvf,bhvj->bhfj", d_memory, t.values * t.write)
-            if for_gate is not None:
-                writing = _sum_rows(d_features * monomials(t.k, axis=2))
+        dq, dk, dv = map(jnp.zeros_like, (t.q, t.k, t.values))
+        from_memory = writing = carried = jnp.zeros_like(reciprocal)
+        if memory is not None:
+            d_reads = t.einsum("bhvf,bhvi->bhfi", memory, d_sums * t.read)
+            d_writes = t.einsum("bhvf,bhvj->bhfj", d_memory, t.values * t.write)
+            if gated:
+                from_memory = _sum_rows(d_reads * t.query_features())
+                writing = _sum_rows(d_writes * monomials(t.k, axis=2))
                 carried = t.keep * (memory * d_memory).sum(axis=(2, 3), keepdims=True)
-            dq += dq_from_memory
-            dk += _features_pullback(t.k, d_features, np.ones_like(t.coefficients))
-            dv += t.write * t.einsum("bhvf,bhfj->bhvj", d_memory, monomials(t.k, axis=2))
+            dq = _features_pullback(t.q, d_reads, t.coefficients)
+            dk = _features_pullback(t.k, d_writes, np.ones_like(t.coefficients))
+            dv = t.write * t.einsum("bhvf,bhfj->bhvj", d_memory, monomials(t.k, axis=2))
             read = t.einsum("bhvi,bhfi->bhvf", d_sums * t.read, t.query_features())
             d_memory = t.keep * d_memory + read
-        d_gate = None if for_gate is None else gate_gradient(reading, writing, carried)
-        return d_memory, (*(x.astype(pieces[0].dtype) for x in (dq, dk, dv[:, :, :-1])), d_gate)
+        d_gate = None
+        if gated:
+            d_weights, reading = _flows_within(t, d_weights, from_memory, reciprocal)
+            d_gate = gate_gradient(reading, writing, carried)
+        d_scores = t.visible * d_weights * (1 + t.scores) * t.scale
+        dq += t.einsum("bhdj,bhji->bhdi", t.k, d_scores)
+        dk += t.einsum("bhdi,bhji->bhdj", t.q, d_scores)
+        dv += t.einsum("bhvi,bhji->bhvj", d_sums, t.weights * (1 if t.decay is None else t.decay))
+        return (d_memory, tuple(map(chunk.write, gradients, (dq, dk, dv[:, :, :-1])))), d_gate
 
-    prepared: tuple = _loop(forward_step, memory, (pieces, chunks, reciprocal))[1]
-    gradients: tuple
-    d_memory, gradients = _loop(reverse_step, d_memory, (pieces, chunks, *prepared), reverse=True)
-    d_chunks = chunks._make((None, None, None, gradients[3]))
-    return tuple(map(_joined, gradients[:3])), d_memory, d_chunks, None
+    if memories is None and memory is not None:
+        memories = scan_in_pairs(rebuild, memory, chunks)[1]
+    first = d_memory, tuple(map(jnp.zeros_like, qkv))
+    (d_memory, gradients), d_gate = scan_in_pairs(
+        step, first, (chunks, reciprocals, memories), reverse=True
+    )
+    return gradients, d_memory, chunks._make((None, None, None, d_gate)), None
 
 
 def _flows_within(
@@ -262,17 +254,7 @@ def _sum_rows(x: jax.Array) -> jax.Array:
     return x.sum(axis=2, keepdims=True)
 
 
-def _scan_arguments(saved: tuple) -> tuple:
-    (q, k, with_ones), _, memory, chunks, log_decay, _ = saved
-    return (_joined(q), _joined(k), _joined(with_ones)[..., :-1]), memory, chunks, log_decay
-
-
-def _joined(x: jax.Array) -> jax.Array:
-    """From [chunks, batch, heads, dim, chunk] to [batch, time, heads, dim]."""
-    return jnp.moveaxis(x, (0, 4), (1, 2)).reshape(x.shape[1], -1, *x.shape[2:4])
-
-
-_scan = with_backward(sealed(_scan_forward), _scan_backward, _scan_arguments)
+_scan = with_backward(sealed(_scan_forward), _scan_backward, lambda saved: saved[:4])
 
 
 def _features_pullback(x: jax.Array, d_features: jax.Array, weights: np.ndarray) -> jax.Array:

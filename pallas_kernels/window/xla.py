@@ -12,14 +12,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.core.gradients import sealed
-from pallas_kernels.core.layout import materialised, pad_time
+from pallas_kernels.core.layout import (
+    materialised,
+    pad_time,
+    read_tokens,
+    scan_in_pairs,
+    write_tokens,
+)
 from pallas_kernels.core.precision import einsum_for
 from pallas_kernels.window import xla_tiled
 from pallas_kernels.window.ring import EMPTY, Ring
 from pallas_kernels.window.xla_tiled import MASKED, differentiable
 
 LONGEST_SHORT_WINDOW = 256
-SMALL_BLOCK, LARGE_BLOCK = 32, 128
+SMALL_BLOCK, LARGE_BLOCK = 64, 128
 TILES = [{"block": size} for size in (32, 64, 128, 256)]
 
 
@@ -42,8 +48,7 @@ def attend(
     totals: bool = False,
 ) -> Any:
     """See `reference.attend`."""
-    batch, length, heads, _ = q.shape
-    keys, kv_heads = k.shape[1:3]
+    (batch, length, heads, _), keys = q.shape, k.shape[1]
     window = min(window or keys, keys)
     if documents is None:
         documents = jnp.zeros((1, keys), jnp.int32)
@@ -51,14 +56,13 @@ def attend(
         return xla_tiled.attend(q, k, v, documents, window, block, totals)
     band = _Band.plan(length, keys, window, block)
     pad = functools.partial(pad_time, after=-length % band.block)
-    q = pad(q).reshape(batch, -1, band.block, kv_heads, heads // kv_heads, q.shape[-1])
     forward, backward = functools.partial(_forward, band), functools.partial(_backward, band)
     banded = differentiable(sealed(forward), backward, totals)
-    out, log_total = banded(q.swapaxes(0, 1), pad(k), pad(v), pad(documents, fill=EMPTY))
-    out = out.swapaxes(0, 1).reshape(batch, -1, heads, v.shape[-1])[:, :length]
+    out, log_total = banded(pad(q), pad(k), pad(v), pad(documents, fill=EMPTY))
     if not totals:
-        return out
-    return out, log_total[..., 0].transpose(1, 0, 4, 2, 3).reshape(batch, -1, heads)[:, :length]
+        return out[:, :length]
+    log_total = log_total.reshape(-1, batch, heads, band.block).transpose(1, 0, 3, 2)
+    return out[:, :length], log_total.reshape(batch, -1, heads)[:, :length]
 
 
 def decode(q: jax.Array, ring: Ring, *, interpret: bool = False, totals: bool = False) -> Any:
@@ -92,66 +96,87 @@ class _Band(NamedTuple):
         return jnp.maximum(self.history + (index + 1) * self.block - self.span, 0)
 
     def tile(self, x: jax.Array, index: jax.Array) -> jax.Array:
-        return lax.dynamic_slice_in_dim(x, self.start(index), self.span, axis=1)
+        """Keys or values, [batch × kv_heads, span, dim]."""
+        return read_tokens(x, self.start(index), self.span)
+
+    def queries(self, x: jax.Array, index: jax.Array, stack: int) -> jax.Array:
+        """[batch × kv_heads, group × block, dim]: the heads that share keys share a product."""
+        x = read_tokens(x, index * self.block, self.block)
+        return x.reshape(stack, -1, x.shape[-1])
+
+    def write(self, into: jax.Array, x: jax.Array, index: jax.Array) -> jax.Array:
+        """Undoes `queries`."""
+        return write_tokens(into, x.reshape(-1, self.block, x.shape[-1]), index * self.block)
 
     def mask(self, documents: jax.Array, index: jax.Array) -> jax.Array:
-        """What to add to the scores, [batch, 1, 1, query, key]."""
+        """What to add to the scores, [batch or 1, query, key]."""
         first = self.history + index * self.block
         key = self.start(index) + jnp.arange(self.span)
         distance = first + jnp.arange(self.block)[:, None] - key
         queries = lax.dynamic_slice_in_dim(documents, first, self.block, axis=1)
-        same = queries[:, :, None] == self.tile(documents, index)[:, None, :]
-        visible = same & (distance >= 0) & (distance < self.window)
-        return materialised(jnp.where(visible, 0, MASKED))[:, None, None]
+        keys = lax.dynamic_slice_in_dim(documents, self.start(index), self.span, axis=1)
+        visible = (
+            (queries[:, :, None] == keys[:, None]) & (distance >= 0) & (distance < self.window)
+        )
+        return jnp.where(visible, 0, jnp.float32(MASKED))
 
 
 def _forward(band: _Band, q: jax.Array, k: jax.Array, v: jax.Array, documents: jax.Array) -> tuple:
-    """q: [blocks, batch, block, kv_heads, group, dim]."""
-    einsum, scale = einsum_for(q.dtype), q.shape[-1] ** -0.5
+    """Scores are [query, key]."""
+    einsum, scale, stack = einsum_for(q.dtype), q.shape[-1] ** -0.5, len(k) * k.shape[2]
 
-    def attend_block(inputs: tuple) -> tuple:
-        index, queries = inputs
-        scores = einsum("bihgd,bjhd->bhgij", queries, band.tile(k, index)) * scale
-        scores += band.mask(documents, index)
+    def attend_block(out: jax.Array, index: jax.Array) -> tuple:
+        scores = einsum("nid,njd->nij", band.queries(q, index, stack), band.tile(k, index))
+        mask = materialised(band.mask(documents, index))[:, None]
+        scores = (scores.reshape(len(mask), -1, *mask.shape[2:]) * scale + mask).reshape(
+            scores.shape
+        )
         peak = scores.max(axis=-1, keepdims=True)
         weights = jnp.exp(scores - peak)
         total = weights.sum(axis=-1, keepdims=True)
-        out = einsum("bhgij,bjhd->bhgid", weights.astype(v.dtype), band.tile(v, index))
-        return jnp.moveaxis(out * (1 / total), 3, 1).astype(q.dtype), peak + jnp.log(total)
+        sums = einsum("nij,njd->nid", weights.astype(v.dtype), band.tile(v, index))
+        return band.write(out, sums * (1 / total), index), (peak + jnp.log(total))[..., 0]
 
-    out, log_total = lax.map(attend_block, (jnp.arange(len(q)), q))
+    empty = jnp.zeros_like(q, shape=(*q.shape[:3], v.shape[-1]))
+    out, log_total = scan_in_pairs(attend_block, empty, jnp.arange(q.shape[1] // band.block))
     return out, (q, k, v, documents, out, log_total)
 
 
 def _backward(band: _Band, saved: tuple, d_out: jax.Array, d_total: jax.Array | None) -> tuple:
+    """Scores are [key, query], which dk and dv take as they lie."""
     q, k, v, documents, out, log_total = saved
-    einsum, scale = einsum_for(q.dtype), q.shape[-1] ** -0.5
+    einsum, scale, stack = einsum_for(q.dtype), q.shape[-1] ** -0.5, len(k) * k.shape[2]
+    baselines = (d_out.astype(jnp.float32) * out).sum(axis=-1, keepdims=True)
 
     def add_tile(x: jax.Array, index: jax.Array, update: jax.Array) -> jax.Array:
-        total = band.tile(x, index) + update
+        update = materialised(update).reshape(len(x), -1, *update.shape[1:]).swapaxes(1, 2)
+        total = lax.dynamic_slice_in_dim(x, band.start(index), band.span, axis=1) + update
         return lax.dynamic_update_slice_in_dim(x, total, band.start(index), axis=1)
 
-    def pull_block(dk_dv: tuple, inputs: tuple) -> tuple:
-        index, queries, out, log_total, d_out, d_total = inputs
-        baseline = jnp.moveaxis((d_out.astype(jnp.float32) * out).sum(-1, keepdims=True), 1, 3)
-        baseline = baseline if d_total is None else baseline - d_total
-        keys, values = band.tile(k, index), band.tile(v, index)
-        scores = einsum("bihgd,bjhd->bhgij", queries, keys) * scale
-        weights = jnp.exp(scores + band.mask(documents, index) - log_total)
-        d_weights = einsum("bihgd,bjhd->bhgij", d_out, values)
+    def pull_block(gradients: tuple, inputs: tuple) -> tuple:
+        (dq, dk, dv), (index, log_total, d_total) = gradients, inputs
+        queries, d_outs, baseline = (band.queries(x, index, stack) for x in (q, d_out, baselines))
+        baseline = baseline.mT if d_total is None else baseline.mT - d_total[:, None]
+        keys = band.tile(k, index)
+        scores = einsum("njd,nid->nji", keys, queries) * scale
+        mask = materialised(jnp.tile(band.mask(documents, index).mT, q.shape[2] // k.shape[2]))[
+            :, None
+        ]
+        scores = (scores.reshape(len(mask), -1, *mask.shape[2:]) + mask).reshape(scores.shape)
+        weights = jnp.exp(scores - log_total[:, None])
+        d_weights = einsum("njd,nid->nji", band.tile(v, index), d_outs)
         d_scores = (weights * (d_weights - baseline) * scale).astype(q.dtype)
-        dq = einsum("bhgij,bjhd->bihgd", d_scores, keys)
+        weights = weights.astype(q.dtype)
+        d_queries = einsum("nji,njd->nid", d_scores, keys)
         if q.dtype != jnp.float32:  # See `shared_mean.py`.
-            excess = d_scores.sum(axis=-1, keepdims=True, dtype=jnp.float32)
+            excess = d_scores.sum(axis=1, dtype=jnp.float32)
             excess -= 0 if d_total is None else d_total * scale
-            mean_keys = einsum("bhgij,bjhd->bihgd", weights.astype(q.dtype), keys)
-            dq -= jnp.moveaxis(excess, 3, 1) * mean_keys
-        dk = add_tile(dk_dv[0], index, einsum("bhgij,bihgd->bjhd", d_scores, queries))
-        dv = add_tile(dk_dv[1], index, einsum("bhgij,bihgd->bjhd", weights.astype(q.dtype), d_out))
-        return (dk, dv), dq.astype(q.dtype)
+            d_queries -= excess[..., None] * einsum("nji,njd->nid", weights, keys)
+        dk = add_tile(dk, index, einsum("nji,nid->njd", d_scores, queries))
+        dv = add_tile(dv, index, einsum("nji,nid->njd", weights, d_outs))
+        return (band.write(dq, d_queries, index), dk, dv), None
 
-    zeros = tuple(jnp.zeros(x.shape, jnp.float32) for x in (k, v))
-    dq: jax.Array
-    blocks = jnp.arange(len(q)), q, out, log_total, d_out, d_total
-    (dk, dv), dq = lax.scan(pull_block, zeros, blocks)
+    zeros = jnp.zeros_like(q), jnp.zeros_like(k, jnp.float32), jnp.zeros_like(v, jnp.float32)
+    blocks = jnp.arange(len(log_total)), log_total, d_total
+    (dq, dk, dv), _ = scan_in_pairs(pull_block, zeros, blocks)
     return dq, dk.astype(k.dtype), dv.astype(v.dtype), None

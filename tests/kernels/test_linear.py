@@ -38,6 +38,7 @@ def recurrence(inputs, ids):
 
     def token(carried, item):
         (memory, last), (x, current) = carried, item
+        x |= {name: x[name].repeat(x["v"].shape[1] // x["q"].shape[1], 1) for name in "qk"}
         new = jnp.where((current == last)[:, None, None, None], memory, 0)
         if "log_decay" in x:
             new = jnp.exp(x["log_decay"]).reshape(*new.shape[:2], -1, 1) * new
@@ -263,3 +264,19 @@ def test_a_named_back_end_refuses_what_it_cannot_run(name, dtype):
         choose_linear(q, q, log_decay=q, **options(LINEAR, name))
     with pytest.raises(UserError, match=f"{name} back end .* width at most 128"):
         choose_linear(wide, q, **options(LINEAR, name))
+
+
+@pytest.mark.parametrize("name, dtype", [*PORTABLE[:2], FUSED[0], FUSED[2]])
+@pytest.mark.parametrize("gate, delta", [("head", True), exhaustive("head", False)])
+def test_neighbouring_heads_may_share_their_queries_and_keys(name, dtype, gate, delta):
+    inputs = sample(dtype, gate, delta, batch=2, length=70, heads=4)
+    inputs |= {name: inputs[name][:, :, :2] for name in "qk"}
+    assert_right(inputs, random_segments(0, 2, 70), cuts=(69,), **options(LINEAR, name))
+
+
+def test_shared_keys_take_a_gate_on_each_channel_and_must_divide_the_heads():
+    inputs = sample("float32", "channel", True, length=20, heads=4, dims=(8, 4))
+    ids = np.ones((1, 20), np.int32)
+    assert_right(inputs | {name: inputs[name][:, :, :1] for name in "qk"}, ids)
+    with pytest.raises(UserError, match="the 3 heads of q and k must divide the 4 of v"):
+        in_pieces(inputs | {name: inputs[name][:, :, :3] for name in "qk"}, ids)

@@ -1,5 +1,8 @@
 """A sequence split between a GPU's blocks gives what one walk gives, and fills the card."""
 
+import json
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -28,7 +31,7 @@ CASES = {
     "decayed": (TAYLOR, FULL.replace(decayed=True)),
     "gated": (TAYLOR, FULL.replace(gated=True)),
     "linear": (LINEAR, LINEAR_RULE),
-    "delta rule": (LINEAR, LINEAR_RULE.replace(delta=True)),
+    "delta rule": (LINEAR, LINEAR_RULE.replace(delta=True, key_heads=1)),
 }
 
 
@@ -114,7 +117,11 @@ def test_auto_times_the_unsplit_plan_and_a_finer_one_too(batch, length, plans):
     ],
 )
 def test_every_kernel_fills_an_h100(operation, backend, size):
-    kernels = gpu.compiled_kernels("h100", programs.at_training_size(operation, backend, *size))
-    assert len(kernels) >= 4
-    for kernel in kernels:
+    work = gpu.compiled_programs("h100", programs.at_training_size(operation, backend, *size))
+    assert len(work.kernels) >= 4
+    for kernel in work.kernels:
         assert kernel.blocks >= 264 and kernel.resident >= 2 and not kernel.spill_bytes, kernel
+    if (operation, size) == ("delta rule", (8, 2048)):
+        rows = json.loads(Path("docs/results/side_by_side.json").read_text())["programs"]
+        assert 0 < work.bytes_moved <= rows[-1]["bytes_moved"]
+        assert (rows[-1]["operation"], rows[-1]["side"]) == (operation, "flash-linear-attention")

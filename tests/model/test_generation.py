@@ -44,6 +44,15 @@ def test_other_lengths_in_a_bucket_compile_nothing():
     assert compiled == (decode._cache_size(), generation.prefill_piece._cache_size())
 
 
+def test_the_pieces_of_a_loaded_models_prompt_compile_once(monkeypatch):
+    """Its weights lie on a mesh, even of one device, and so must its first state."""
+    monkeypatch.setattr(generation, "PREFILL_PIECE", 16)
+    whole = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], ("device",)), jax.P())
+    before = generation.prefill_piece._cache_size()
+    generation.prefill(jax.device_put(small_model(), whole), [np.ones(48, np.int32)], room=3)
+    assert generation.prefill_piece._cache_size() == before + 1
+
+
 def test_each_row_stops_at_its_own_stop_token():
     free = generate(small_model(), PROMPTS, max_new_tokens=12)
     stops = [free[0][4], free[1][0]]

@@ -105,9 +105,9 @@ GPU_CASES = {
         ["f32[500,1000] reduce-scatter(%a), replica_groups=mesh['x'=3,'y'=2] {'y'}"],
         {"reduce-scatter": 2},
     ),
-    "partly hidden": (
+    "hidden": (
         [GATHER, NEGATE, "bf16[4000,1000] all-gather-done(%x0)"],
-        {"elementwise": 4, "all-gather": 2},
+        {"slowed by collectives": 3.6, "elementwise": 4, "all-gather": 0},
     ),
     "synchronous": (
         [GATHER + ', {"is_sync":true}', NEGATE, "bf16[4000,1000] all-gather-done(%x0)"],
@@ -115,7 +115,7 @@ GPU_CASES = {
     ),
     "queued": (
         [GATHER, GATHER, NEGATE, "bf16[4000,1000] all-gather-done(%x1)"],
-        {"elementwise": 4, "all-gather": 8},
+        {"slowed by collectives": 7.2, "elementwise": 4, "all-gather": 0.8},
     ),
 }
 TPU_CASES = {
@@ -157,6 +157,7 @@ def test_the_summary_adds_the_kernels_flops_and_warns():
     assert alone["estimated_step_seconds"] == pytest.approx(4 + 1)
     assert alone["estimated_mfu"] == pytest.approx(timeline.PRODUCT_EFFICIENCY / 2)
     assert not alone["warnings"]
+    assert alone["estimate_error"].startswith("expect 4.31 to 5.43 s")
     waiting = summary(KERNEL, "f32[1000,1000] all-reduce(%a)")
     assert [row["cost"] for row in waiting["estimated_costs"]] == ["all-reduce", "fused kernels"]
     assert "55% of the step waits for collectives, all-reduce" in waiting["warnings"][0]

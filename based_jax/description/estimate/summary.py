@@ -9,6 +9,8 @@ from based_jax.description.estimate.work import COLLECTIVES
 
 # The share of a step spent waiting for other chips, from which a mesh is called bad.
 MAX_WAITING = 0.1
+# The least and the most that the estimate has been, over a step that was measured in JAX.
+MEASURED_RATIOS = 0.92, 1.16
 
 
 def estimate_step(
@@ -37,6 +39,7 @@ def estimate_step(
     largest = sorted(seconds.items(), key=lambda item: -item[1])
     return {
         "estimated_step_seconds": total,
+        "estimate_error": _error(total, machine),
         "estimated_mfu": model_flops / total / peak,
         "estimated_loss_share": sum(s for cost, s in largest if cost.in_loss) / total,
         "estimated_waiting_share": sum(waits.values()),
@@ -47,3 +50,13 @@ def estimate_step(
         ],
         "warnings": warnings,
     }
+
+
+def _error(seconds: float, machine: Machine) -> str:
+    if machine.torus:
+        return "unknown; the estimate has not been held to any step on a TPU"
+    least, most = MEASURED_RATIOS
+    return (
+        f"expect {seconds / most:.3g} to {seconds / least:.3g} s; for published steps in JAX on "
+        f"H100s, the estimate was {least} to {most} times the measured time"
+    )

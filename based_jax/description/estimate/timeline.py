@@ -10,11 +10,14 @@ from based_jax.description.estimate import work
 from based_jax.description.estimate.hlo import Instruction, Program
 from based_jax.system.chips import Sheet
 
-# Assumed, not measured: the shares of a data sheet's rates that good code reaches.
-PRODUCT_EFFICIENCY, MEMORY_EFFICIENCY = 0.7, 0.85
+# These three are fitted to steps on H100s; see `benchmarks/published_steps.py`. The first two are
+# the shares of a data sheet's rates that good code sustains.
+PRODUCT_EFFICIENCY, MEMORY_EFFICIENCY = 0.7, 0.93
+# A GPU's collective is a kernel, which takes this share of the chip from other work while it runs.
+COLLECTIVE_SHARE = 0.6
 LAUNCH_SECONDS, HOP_SECONDS = 2e-6, 1e-6
 
-KERNELS = "fused kernels"
+KERNELS, SHARING = "fused kernels", "slowed by collectives"
 _KERNEL_TARGETS = re.compile("mosaic_gpu|triton|tpu_custom_call|fmha")
 # A TPU's prefetches, which run beside its other work, and calls that only name a buffer.
 _NO_TIME_ON_TPU = re.compile("copy-start|slice-start|AllocateBuffer|ConcatBitcast|Assume")
@@ -111,6 +114,8 @@ class Timeline:
                     fused_under_way.append(transfer)
                 elif step.opcode.endswith("-start") and '"is_sync":true' not in step.attributes:
                     under_way[step] = transfer
+                    if not self._machine.torus:
+                        clocks.spend(Cost(SHARING, loss), COLLECTIVE_SHARE * seconds)
                 else:
                     clocks.wait(*transfer)
             elif not (self._machine.torus and _NO_TIME_ON_TPU.search(step.opcode + targets)):

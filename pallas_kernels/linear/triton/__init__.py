@@ -24,6 +24,7 @@ from pallas_kernels.linear.scalars import Scalars, Slopes
 from pallas_kernels.linear.triton import local, walks
 from pallas_kernels.linear.triton.plan import Plan
 
+SHARES_KEYS = True
 KEY_DIMS = (64, 128)
 # The first loads a chunk ahead, which leaves room for only one block on each multiprocessor.
 TILES = [{"warps": 8, "stages": 2}, {"chunk": 32, "strip": 32}]
@@ -113,8 +114,9 @@ def _own_strip(key_dim: int, delta: bool, in_16_bits: bool) -> int:
 def _plan(
     q: jax.Array, v: jax.Array, strength: jax.Array | None, chunk: int, strip: int, operand: str
 ) -> Plan:
-    (_, length, heads, key_dim), delta = q.shape, strength is not None
-    return Plan(length, heads, key_dim, v.shape[-1], chunk, strip, operand, delta)
+    (_, length, heads, value_dim), delta = v.shape, strength is not None
+    group = heads // q.shape[2]
+    return Plan(length, heads, q.shape[3], value_dim, chunk, strip, operand, delta, group)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -177,17 +179,20 @@ def _backward(plan: Plan, interpret: bool, saved: tuple, cotangents: tuple) -> t
         added = walk(dataclasses.replace(plan, summary="added"), None, None, None, None)[1]
         d_memory = entering(d_memory, added, kept, reverse=True)
     dv, d_first, d_memories, d_solved = walk(plan, d_memory, v, memories, written)
+    by_head = jax.ShapeDtypeStruct((*v.shape[:3], plan.key_dim), q.dtype)
     dq, dk, *slopes = _launch(
         dataclasses.replace(plan, split="chunks"),
         interpret,
         local.linear_slopes,
         [q, k, v, written if plan.delta else v, d_out, d_solved, memories, d_memories, *scalars],
-        [q, k, *scalars],
+        [by_head, by_head, *scalars],
     )
+    dq, dk = (x.reshape(*q.shape[:3], plan.group, -1).sum(axis=3) for x in (dq, dk))
     return dq, dk, dv, d_first[:, :, 0], *Slopes(*slopes).gradients(plan.length, plan.chunk)
 
 
-_attend.defvjp(_forward, _backward)
+# Under `jax.checkpoint`, the first of the two forward passes then saves nothing.
+_attend.defvjp(_forward, _backward, optimize_remat=True)
 
 
 def _states(plan: Plan, batch: int) -> jax.ShapeDtypeStruct:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pallas_kernels.core.triton_tiles import dot, locate, split_dot, store_tile
+from pallas_kernels.core.triton_tiles import dot, load_tile, locate, split_dot, store_tile
 from pallas_kernels.linear.triton import tiles
 
 
@@ -20,10 +20,10 @@ def linear_squares(
 ) -> None:
     """Stores within ⊙ q kᵀ, and the delta rule's inverse."""
     index = locate(plan)[2]
-    scores = _pairs(queries, keys, index * plan.chunk, plan.key_dim, plan)
+    scores = _pairs(queries, keys, index * plan.chunk, plan.key_dim, plan.group, plan)
     tiles.store_square(weights, index, tiles.within(coarse, fine, index, 0, plan) * scores, plan)
     if plan.delta:
-        lower = _pairs(keys, keys, index * plan.chunk, plan.key_dim, plan)
+        lower = _pairs(keys, keys, index * plan.chunk, plan.key_dim, plan.group, plan)
         lower *= tiles.within(coarse, fine, index, 1, plan)
         lower *= tl.load(tiles.scalars(strengths, index, plan))[:, None]
         tiles.store_square(inverses, index, _invert(lower, plan), plan)
@@ -71,15 +71,15 @@ def linear_slopes(
     index, time = locate(plan)[2], tl.arange(0, plan.chunk)
     start = index * plan.chunk
     d_scores = tiles.within(coarse, fine, index, 0, plan)
-    d_scores *= _pairs(d_outs, writings, start, plan.value_dim, plan)
-    pairs = d_scores * _pairs(queries, keys, start, plan.key_dim, plan)
+    d_scores *= _pairs(d_outs, writings, start, plan.value_dim, 1, plan)
+    pairs = d_scores * _pairs(queries, keys, start, plan.key_dim, plan.group, plan)
     pairs = tl.where(time[:, None] > time[None, :], pairs, 0.0)
     d_scores = tiles.rounded(d_scores, plan)
     if plan.delta:
         strength = tl.load(tiles.scalars(strengths, index, plan))
         d_overlap = -tiles.within(coarse, fine, index, 1, plan)
-        d_overlap *= _pairs(d_solutions, writings, start, plan.value_dim, plan)
-        overlaps = d_overlap * _pairs(keys, keys, start, plan.key_dim, plan)
+        d_overlap *= _pairs(d_solutions, writings, start, plan.value_dim, 1, plan)
+        overlaps = d_overlap * _pairs(keys, keys, start, plan.key_dim, plan.group, plan)
         d_strength = tl.sum(overlaps, 1) + _row_products(d_solutions, values, start, plan)
         pairs += strength[:, None] * overlaps
         d_overlap *= strength[:, None]
@@ -91,8 +91,8 @@ def linear_slopes(
     d_memory_at = tiles.stored(d_memories, index, plan)
     for first in tl.range(0, plan.key_dim, plan.strip, disable_licm=True):
         channels = first + tl.arange(0, plan.strip)
-        q = tiles.load(queries, start, channels, plan.key_dim, plan)
-        k = tiles.load(keys, start, channels, plan.key_dim, plan)
+        q = tiles.load_keys(queries, start, channels, plan)
+        k = tiles.load_keys(keys, start, channels, plan)
         dq = read * _through(d_outs, memory_at, start, channels, plan)
         up_to += tl.sum(q * dq, 1)
         store_tile(d_queries, start, channels, plan.key_dim, dot(d_scores, k, dq, plan), plan)
@@ -120,14 +120,16 @@ def _pairs(
     writers: tl.tensor,
     start: tl.tensor,
     width: tl.constexpr,
+    group: tl.constexpr,
     plan: tl.constexpr,
 ) -> tl.tensor:
     """Each reader's product with each writer."""
     total = tl.full([plan.chunk, plan.chunk], 0, tl.float32)
     for first in tl.range(0, width, plan.strip, disable_licm=True):
         columns = first + tl.arange(0, plan.strip)
-        x = tiles.load(readers, start, columns, width, plan)
-        total = dot(x, tl.trans(tiles.load(writers, start, columns, width, plan)), total, plan)
+        x = tiles.rounded(load_tile(readers, start, columns, width, plan, group), plan)
+        y = tiles.rounded(load_tile(writers, start, columns, width, plan, group), plan)
+        total = dot(x, tl.trans(y), total, plan)
     return total
 
 

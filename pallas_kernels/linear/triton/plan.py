@@ -13,6 +13,7 @@ class Plan:
         strip: the value columns, or key channels, that are taken at once.
         operand: the type in which tiles are multiplied.
         delta: whether the rule is the delta rule.
+        group: how many heads share their queries and keys.
         saves: whether the forward walk stores what the backward pass needs.
         stretches: the pieces of the sequence that are walked at once.
         summary: a walk that gives only its last memory. That is what the stretch has `added` to
@@ -29,6 +30,7 @@ class Plan:
     strip: int
     operand: str
     delta: bool
+    group: int = 1
     saves: bool = False
     stretches: int = 1
     summary: Literal["", "added", "kept"] = ""

@@ -23,6 +23,14 @@ def load(
 
 
 @triton.jit
+def load_keys(
+    array: tl.tensor, start: tl.tensor, channels: tl.tensor, plan: tl.constexpr
+) -> tl.tensor:
+    """Or queries. A `group` of heads shares them."""
+    return rounded(load_tile(array, start, channels, plan.key_dim, plan, plan.group), plan)
+
+
+@triton.jit
 def of_head(array: tl.tensor, size: tl.constexpr, plan: tl.constexpr) -> tl.tensor:
     """The start of this program's part of an array of [batch, heads, size]."""
     row, head, _ = locate(plan)

@@ -34,7 +34,7 @@ def linear_forward(
     earliest, count = own_chunks(plan)
     for index in tl.range(earliest, earliest + count, disable_licm=True):
         start = index * plan.chunk
-        k = tiles.load(keys, start, channels, plan.key_dim, plan)
+        k = tiles.load_keys(keys, start, channels, plan)
         if plan.summary == "kept":
             written = tl.zeros([plan.chunk, plan.strip], k.dtype)
         else:
@@ -54,7 +54,7 @@ def linear_forward(
         else:
             memory = dot(tl.trans(k), (write * written).to(k.dtype), keep * memory, plan)
         if not plan.summary:
-            q = tiles.load(queries, start, channels, plan.key_dim, plan)
+            q = tiles.load_keys(queries, start, channels, plan)
             within = tl.load(tiles.square(weights, index, 0, plan))
             out = read * split_dot(q, entering, None, plan)
             out = dot(within.to(k.dtype), written.to(k.dtype), out, plan)
@@ -88,8 +88,8 @@ def linear_backward(
     for step in tl.range(count, disable_licm=True):
         index = earliest + count - 1 - step
         start = index * plan.chunk
-        q = tiles.load(queries, start, channels, plan.key_dim, plan)
-        k = tiles.load(keys, start, channels, plan.key_dim, plan)
+        q = tiles.load_keys(queries, start, channels, plan)
+        k = tiles.load_keys(keys, start, channels, plan)
         d_out = tiles.load(d_outs, start, columns, plan.value_dim, plan)
         read, write, keep = tiles.across(coarse, fine, index, plan)
         if not plan.summary:

@@ -121,7 +121,8 @@ def _backward(interpret: bool, saved: tuple, cotangents: tuple) -> tuple:
     return Tokens(du, d_step, db, dc, jnp.zeros_like(tokens.forget)), da, d_first
 
 
-_scan.defvjp(_forward, _backward)
+# Under `jax.checkpoint`, the first of the two forward passes then saves nothing.
+_scan.defvjp(_forward, _backward, optimize_remat=True)
 
 
 def _plan(tokens: Tokens, interpret: bool) -> Plan:

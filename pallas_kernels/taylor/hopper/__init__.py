@@ -89,7 +89,7 @@ def _attend_and_save(
     out, moments, reciprocal, first = forward(
         *inputs, stretches=stretches, keep_denominator=True, interpret=interpret
     )
-    saved = Residuals(q, k, v, first, documents, log_decay, out, reciprocal)
+    saved = Residuals._make((q, k, v, first, documents, log_decay, out, reciprocal))
     return (out.astype(v.dtype), moments), saved
 
 
@@ -99,4 +99,5 @@ def _pull_back(
     return *backward(saved, *cotangents, stretches=stretches, interpret=interpret), None, None
 
 
-_attend.defvjp(_attend_and_save, _pull_back)
+# Under `jax.checkpoint`, the first of the two forward passes then saves nothing.
+_attend.defvjp(_attend_and_save, _pull_back, optimize_remat=True)

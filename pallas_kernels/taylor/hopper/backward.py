@@ -25,7 +25,7 @@ from pallas_kernels.taylor.hopper.walk import first_sums, strip_count, token_sca
 
 
 class Residuals(NamedTuple):
-    """The forward pass's inputs, `first_sums` and output, and 1 / denominator as `token_scalars`."""
+    """The forward pass's inputs, `first_sums`, output and 1 / denominator as `token_scalars`."""
 
     q: jax.Array
     k: jax.Array

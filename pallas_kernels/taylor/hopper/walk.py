@@ -1,9 +1,10 @@
 """Walks a function along the chunks of every head, with the sums in tow.
 
 Each strip of each head gets a block of one warpgroup for each stretch of its tokens. Two blocks
-share a multiprocessor, so that one's arithmetic overlaps the other's matrix products. The copy engine
-fetches chunks ahead of use, straight from [batch, time, heads, dim]. It reads zeros and drops
-writes beyond an array's edge, so neither the last chunk nor the last strip has to be whole.
+share a multiprocessor, so that one's arithmetic overlaps the other's matrix products.
+
+The copy engine fetches chunks ahead of use, straight from [batch, time, heads, dim]. It reads zeros
+and drops writes beyond an array's edge, so neither the last chunk nor the last strip must be whole.
 """
 
 import functools

@@ -181,7 +181,7 @@ class _Launcher(NamedTuple):
     def first_sums(
         self, summarise: Callable[..., list], first: jax.Array | None, kept: jax.Array, **way: bool
     ) -> jax.Array | None:
-        """The sums with which each walk starts. `summarise` launches one, whose sums come second."""
+        """The sums with which each walk starts. `summarise` is a `walk` that lacks its sums."""
         if self.plan.stretches == 1:
             return None if first is None else first[:, :, None]
         added = summarise(None, summary=True, **way)[1]
@@ -304,7 +304,8 @@ def _backward(wide: _Launcher, light: _Launcher, saved: tuple, cotangents: tuple
     return dq.astype(q.dtype), dk.astype(k.dtype), dv, d_moments, d_gate, None, None
 
 
-_attend.defvjp(_forward, _backward)
+# Under `jax.checkpoint`, the first of the two forward passes then saves nothing.
+_attend.defvjp(_forward, _backward, optimize_remat=True)
 
 
 def decode(
