@@ -157,7 +157,7 @@ def test_the_summary_adds_the_kernels_flops_and_warns():
     assert alone["estimated_step_seconds"] == pytest.approx(4 + 1)
     assert alone["estimated_mfu"] == pytest.approx(timeline.PRODUCT_EFFICIENCY / 2)
     assert not alone["warnings"]
-    assert alone["estimate_error"].startswith("expect 4.31 to 5.43 s")
+    assert alone["estimate_error"].startswith("expect 4.27 to 5.43 s")
     waiting = summary(KERNEL, "f32[1000,1000] all-reduce(%a)")
     assert [row["cost"] for row in waiting["estimated_costs"]] == ["all-reduce", "fused kernels"]
     assert "55% of the step waits for collectives, all-reduce" in waiting["warnings"][0]

@@ -10,7 +10,7 @@ from based_jax.description.estimate.work import COLLECTIVES
 # The share of a step spent waiting for other chips, from which a mesh is called bad.
 MAX_WAITING = 0.1
 # The least and the most that the estimate has been, over a step that was measured in JAX.
-MEASURED_RATIOS = 0.92, 1.16
+MEASURED_RATIOS = 0.92, 1.17
 
 
 def estimate_step(
