@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.core import segments
+from pallas_kernels.core import segments, varying
 from pallas_kernels.core.layout import pad_time
 from pallas_kernels.core.segments import PADDING
 from pallas_kernels.errors import UserError
@@ -64,7 +64,7 @@ def scan_chunks(
     inputs = Chunk(documents, entering, leaving), *jax.tree.map(split, arrays)
     body: Any = jax.checkpoint(lambda memory, inputs: step(memory, *inputs), prevent_cse=False)
     y: Any
-    memory, y = jax.lax.scan(body, memory, inputs)
+    memory, y = jax.lax.scan(body, varying.alike(memory, inputs), inputs)
     return jax.tree.map(join, y), memory
 
 

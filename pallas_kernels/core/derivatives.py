@@ -15,6 +15,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
+from pallas_kernels.core import varying
+
 
 def with_backward(
     forward: Callable[..., tuple[Any, Any]],
@@ -65,7 +67,7 @@ def with_backward(
 
     function = jax.custom_jvp(value)
     function.defjvp(derivative, symbolic_zeros=True)
-    return function
+    return lambda *args: function(*varying.alike(args))
 
 
 def with_reverse_mode_of(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from pallas_kernels.core import settings, stretches, tuning
+from pallas_kernels.core import settings, stretches, tuning, varying
 from pallas_kernels.core.candidates import XLA, Candidate, Case, Decision, describe_call
 from pallas_kernels.core.chips import Chip, target_chip
 from pallas_kernels.core.derivatives import with_reverse_mode_of
@@ -124,9 +124,9 @@ class Operation:
         inference = functools.partial(call, False)
         # Every back end leaves a decoding step's gradient to XLA.
         if implementation != "auto" or case.decodes or not self._measures_on(chip):
-            return inference
+            return varying.unaware(inference)
         # Only JAX knows whether a call is differentiated, and so whether to try its gradients.
-        return with_reverse_mode_of(functools.partial(call, True), inference)
+        return varying.unaware(with_reverse_mode_of(functools.partial(call, True), inference))
 
     def _fused_for(self, chip: Chip) -> list[str]:
         return [name for name, families in self.fused.items() if chip.family in families]

@@ -16,6 +16,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxlib import xla_client
 
+from pallas_kernels.core import varying
+
 # One core, because the interpreter compiles afresh on every call with more. The tests also use two.
 TPU_INTERPRETER = pltpu.InterpretParams(detect_races=True, uninitialized_memory="nan")
 
@@ -25,7 +27,12 @@ _SIMULATED_CHIP = threading.Lock()
 def tpu_call(kernel: Callable[..., None], *, interpret: bool, **options: Any) -> Callable[..., Any]:
     """`pl.pallas_call` for a TPU, or for its interpreter."""
     call = pl.pallas_call(kernel, interpret=TPU_INTERPRETER if interpret else False, **options)
-    return without_effects(call) if interpret else call
+
+    def run(*args: Any) -> Any:
+        with varying.unchecked():
+            return call(*args)
+
+    return without_effects(run) if interpret else run
 
 
 def without_effects(call: Callable[..., Any]) -> Callable[..., Any]:

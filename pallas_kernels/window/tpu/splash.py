@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
 
+from pallas_kernels.core import varying
 from pallas_kernels.core.interpreter import TPU_INTERPRETER, without_effects
 from pallas_kernels.window.ring import EMPTY
 from pallas_kernels.window.tpu.band import Band
@@ -60,7 +61,7 @@ def _splash(band: Band, interpret: bool, *inputs: Any) -> Any:
         mask_function=band.visible,
         interpret=TPU_INTERPRETER if interpret else False,
     )
-    with _precision_for(inputs[0]):
+    with _precision_for(inputs[0]), varying.unchecked():
         return kernel(*inputs)
 
 
@@ -85,7 +86,7 @@ def _attend_and_save(band: Band, interpret: bool, *inputs: Any) -> tuple[jax.Arr
 def _pull_back(band: Band, interpret: bool, saved: Any, d_out: jax.Array) -> tuple:
     def run(saved: Any, d_out: jax.Array) -> tuple:
         pullback = _linearize(band, interpret, *saved)[1] if interpret else saved
-        with _precision_for(d_out):
+        with _precision_for(d_out), varying.unchecked():
             return pullback(d_out)
 
     return *(without_effects(run) if interpret else run)(saved, d_out), None
