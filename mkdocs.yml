@@ -17,6 +17,7 @@ nav:
       - train-on-text.md
       - baselines.md
       - own-mixer.md
+      - own-block.md
       - run-on-a-cluster.md
       - start-from-pretrained.md
       - chat.md

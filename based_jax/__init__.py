@@ -9,7 +9,10 @@ from pallas_kernels import lazy
 from pallas_kernels.errors import UserError
 
 if TYPE_CHECKING:
-    from based_jax import nn, testing
+    from based_jax import blocks, nn, testing
+    from based_jax.blocks.base import Block
+    from based_jax.blocks.mlps import MLP
+    from based_jax.blocks.norms import Norm
     from based_jax.config.loading import load_config
     from based_jax.config.schema import Config
     from based_jax.context.api import Context
@@ -30,14 +33,18 @@ if TYPE_CHECKING:
     from based_jax.weights.saving import save
 
 __all__ = [
+    "MLP",
+    "Block",
     "Config",
     "Context",
     "LanguageModel",
     "Mixer",
     "ModelConfig",
+    "Norm",
     "RecurrentMixer",
     "UserError",
     "axis_rules",
+    "blocks",
     "describe",
     "evaluate",
     "generate",
@@ -58,6 +65,9 @@ __all__ = [
 __getattr__, __dir__ = lazy.exports(
     __name__,
     {
+        "blocks.base": ["Block"],
+        "blocks.mlps": ["MLP"],
+        "blocks.norms": ["Norm"],
         "weights.loading": ["load", "load_tokenizer"],
         "weights.saving": ["save"],
         "config.loading": ["load_config"],
@@ -77,5 +87,5 @@ __getattr__, __dir__ = lazy.exports(
         "description.api": ["describe"],
         "training.loop": ["train"],
     },
-    submodules=["nn", "testing"],
+    submodules=["blocks", "nn", "testing"],
 )

@@ -40,6 +40,7 @@ def run_examples(page, folder):
         pytest.param("checking.md", marks=pytest.mark.slow),
         pytest.param("reuse.md", marks=pytest.mark.slow),
         "gated-kernels.md",
+        pytest.param("own-block.md", marks=pytest.mark.slow),
         pytest.param("own-mixer.md", marks=pytest.mark.sharded),
         pytest.param("reuse.md", marks=pytest.mark.sharded, id="on eight devices"),
     ],

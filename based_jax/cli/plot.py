@@ -13,7 +13,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("output", "plot.png", "The PNG file to write.", values)
     text = "A run's metric, such as tokens; or a sweep's config key, state or parameters."
     flags.DEFINE_string("x", None, text, values)
-    text = "Metrics or scores, with a panel for each; the loss or the main score if unset."
+    text = "Metrics or scores, a panel for each; if unset, the main one and any diagnostics."
     flags.DEFINE_list("y", [], text, values)
     flags.DEFINE_list("by", [], "The keys that tell a sweep's lines apart.", values)
     text = "Which axes are logarithmic; `auto` chooses for a sweep's sizes."

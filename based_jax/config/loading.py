@@ -13,13 +13,15 @@ from based_jax import tasks
 from based_jax.config import yaml_text
 from based_jax.config.presets import preset_paths
 from based_jax.config.schema import Config
-from based_jax.mixers.base import mixer_for, mixer_of_kind
 from based_jax.model.config import ModelConfig
+from based_jax.nn import kinds
 from based_jax.system import storage
 from based_jax.system.mesh import MeshConfig
 from pallas_kernels.errors import UserError
 
 T = typing.TypeVar("T")
+# The keys at which a kind alone may stand for a section.
+_PART_KEYS = "block", "mlp", "norm", "final_norm", "task"
 Paths = str | os.PathLike | Sequence[str | os.PathLike]
 
 
@@ -49,8 +51,10 @@ def as_config(config: Config | str | os.PathLike, overrides: Sequence[str] = ())
             f"not a {type(config).__name__}"
         )
     checked = with_overrides(config, overrides)
-    # Read back by its kind, a mixer could become a later definition of the same class.
-    return checked if overrides else dataclasses.replace(checked, model=config.model)
+    # Read back by its kind, a part could become a later definition of the same class.
+    return (
+        checked if overrides else dataclasses.replace(checked, model=config.model, task=config.task)
+    )
 
 
 def as_paths(paths: Paths) -> tuple[str, ...]:
@@ -88,15 +92,22 @@ def from_fields(cls: type[T], fields: Any, where: str = "", *, may_import: bool 
     if not isinstance(fields, Mapping):
         raise UserError(f"{where.rstrip('.')} must be a section of keys, not {fields!r}")
     annotated = typing.get_type_hints(cls)
-    hints = {f.name: annotated[f.name] for f in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    declared = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     values = {}
     for key, value in fields.items():
-        if key not in hints:
-            close = difflib.get_close_matches(str(key), hints, n=1)
-            fix = f"did you mean {where}{close[0]}?" if close else f"use {', '.join(hints)}"
-            raise UserError(f"unknown config key {where}{key}; {fix}")
-        values[key] = _value(hints[key], value, f"{where}{key}", may_import)
-    for field in dataclasses.fields(cls):  # type: ignore[arg-type]
+        if key not in declared:
+            close = difflib.get_close_matches(str(key), declared, n=1)
+            fix = f"did you mean {where}{close[0]}?" if close else f"use {', '.join(declared)}"
+            raise UserError(
+                f"unknown config key {where}{key}; {fix if declared else 'it has none'}"
+            )
+        if (role := kinds.role_of(declared[key])) == "mixer":
+            values[key] = _mixers(value or {}, f"{where}{key}", may_import)
+        elif role:
+            values[key] = _part(role, value, declared[key].default, f"{where}{key}", may_import)
+        else:
+            values[key] = _value(annotated[key], value, f"{where}{key}", may_import)
+    for field in declared.values():
         required = field.default is field.default_factory is dataclasses.MISSING
         if required and field.name not in values:
             raise UserError(f"the config lacks {where}{field.name}; add it")
@@ -113,23 +124,37 @@ def from_fields(cls: type[T], fields: Any, where: str = "", *, may_import: bool 
 def to_fields(config: Any) -> Any:
     """Plain values from which `from_fields` rebuilds `config`."""
     if dataclasses.is_dataclass(config):
-        fields = {f.name: to_fields(getattr(config, f.name)) for f in dataclasses.fields(config)}
+        fields = {}
+        for field in dataclasses.fields(config):
+            write = _with_kind if kinds.role_of(field) else to_fields
+            fields[field.name] = write(getattr(config, field.name))
         return {"kind": config.kind, **fields} if isinstance(config, tasks.Task) else fields
     if isinstance(config, Mapping):
-        return {name: {"kind": mixer_for(m).kind, **to_fields(m)} for name, m in config.items()}
+        return {name: to_fields(value) for name, value in config.items()}
     if isinstance(config, tuple | list):
         return [os.fspath(x) if isinstance(x, os.PathLike) else x for x in config]
     return os.fspath(config) if isinstance(config, os.PathLike) else config
 
 
+def _with_kind(part: Any) -> Any:
+    if isinstance(part, Mapping):
+        return {name: _with_kind(inner) for name, inner in part.items()}
+    if not dataclasses.is_dataclass(part):
+        return part
+    return {"kind": kinds.class_for(part).kind, **to_fields(part)}
+
+
 def _value(hint: Any, value: Any, key: str, may_import: bool) -> Any:
     sections = [h for h in (hint, *typing.get_args(hint)) if dataclasses.is_dataclass(h)]
+    if sections and typing.get_origin(hint) in (Mapping, dict):
+        if not isinstance(value, Mapping | None):
+            raise UserError(f"{key} must map names to sections of keys, not be {value!r}")
+        named = (value or {}).items()
+        return {name: _value(sections[0], x, f"{key}.{name}", may_import) for name, x in named}
     if sections and (value is not None or hint in sections):
         return from_fields(sections[0], value, f"{key}.", may_import=may_import)  # type: ignore
     if tasks.Task in typing.get_args(hint):
-        return None if value is None else _task(value, key)
-    if typing.get_origin(hint) is Mapping:
-        return _mixers(value or {}, key, may_import)
+        return _part("task", value, None, key, may_import)
     if typing.get_origin(hint) is tuple and not isinstance(value, list | tuple):
         value = [part.strip() for part in value.split(",")] if isinstance(value, str) else [value]
     if isinstance(value, list | tuple) and any(isinstance(item, bool) for item in value):
@@ -144,7 +169,7 @@ def _value(hint: Any, value: Any, key: str, may_import: bool) -> Any:
 
 
 def _lower_keys(value: Any, source: object, are_names: bool = False) -> Any:
-    """Keys may be in any case. Mixers' names stay, and so do the settings of a user's own."""
+    """Keys may be in any case. Layers' names stay, and so do the settings of a user's own parts."""
     if isinstance(value, list):
         return [_lower_keys(item, source) for item in value]
     if not isinstance(value, dict) or ":" in str(value.get("kind")):
@@ -154,16 +179,23 @@ def _lower_keys(value: Any, source: object, are_names: bool = False) -> Any:
         name = key if are_names else str(key).lower()
         if name in lowered:
             raise UserError(f"{source}: {name} is set twice, in different cases; drop one")
-        lowered[name] = item if ":" in str(key) else _lower_keys(item, source, name == "mixers")
+        holds_names = name in ("mixers", "per_layer", "input_scales", "output_scales")
+        lowered[name] = item if ":" in str(key) else _lower_keys(item, source, holds_names)
     return lowered
 
 
-def _task(section: Any, key: str) -> tasks.Task:
+def _part(role: str, section: Any, default: Any, key: str, may_import: bool) -> Any:
+    """From a kind, or from a section of its `kind` and its settings."""
+    if section is None and default is None:
+        return None
     fields = dict(section) if isinstance(section, Mapping) else {"kind": section}
-    kind = fields.pop("kind", None)
-    if str(kind) not in tasks.KINDS:
-        raise UserError(f"{key}.kind must be one of {', '.join(tasks.KINDS)}, not {kind!r}")
-    return from_fields(tasks.KINDS[kind], fields, f"{key}.")
+    try:
+        part = kinds.of_kind(role, str(fields.pop("kind", default)), may_import=may_import)
+    except UserError as error:
+        raise UserError(f"in {key}{'.kind' * isinstance(section, Mapping)}: {error}") from None
+    if not hasattr(part.config_class, "__dataclass_fields__"):
+        raise UserError(f"make {part.config_class.__name__} a frozen dataclass, for {key}")
+    return from_fields(part.config_class, fields, f"{key}.", may_import=may_import)
 
 
 def _mixers(sections: Any, key: str, may_import: bool) -> dict[str, Any]:
@@ -174,8 +206,10 @@ def _mixers(sections: Any, key: str, may_import: bool) -> dict[str, Any]:
         if not isinstance(fields, Mapping | None):
             raise UserError(f"{key}.{name} must be a section of keys, not {fields!r}")
         fields = dict(fields or {})
-        mixer = mixer_of_kind(str(fields.pop("kind", name)), may_import=may_import)
-        mixers[name] = from_fields(mixer.config_class, fields, f"{key}.{name}.")
+        mixer = kinds.of_kind("mixer", str(fields.pop("kind", name)), may_import=may_import)
+        mixers[name] = from_fields(
+            mixer.config_class, fields, f"{key}.{name}.", may_import=may_import
+        )
     return mixers
 
 
@@ -200,4 +234,7 @@ def _with(section: Any, keys: list[str], value: Any, path: str) -> Any:
         return [_with(x, rest, value, path) if i == int(key) else x for i, x in enumerate(section)]
     if not isinstance(section, dict | None):
         raise UserError(f"cannot set {path}: what holds {key} is a value, not a section")
-    return (section or {}) | {key: _with((section or {}).get(key), rest, value, path)}
+    inner = (section or {}).get(key)
+    if rest and key in _PART_KEYS and isinstance(inner, str):
+        inner = {"kind": inner}
+    return (section or {}) | {key: _with(inner, rest, value, path)}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from numbers import Integral
 from typing import Any, Literal
 
 from based_jax.model.config import ModelConfig
@@ -182,12 +183,15 @@ class TrainConfig:
         branch_from: a run to go on from under this config, at its step and place in the data.
         branch_step: which of its checkpoints; its newest when this run begins if unset.
         branch_optimizer: takes over that run's optimiser state too.
-        require_causal: refuses a mixer of yours that sees later tokens. Without it, the results
-            of such a mixer carry a warning.
+        require_causal: refuses a part of yours that sees later tokens. Without it, the results
+            of such a model carry a warning.
         wandb_project: also logs the metrics to this project of Weights & Biases.
         stop_gain: a run has levelled off once the second half of its steps gained less than this,
             in validation accuracy, or else in nats of loss. Its rate then falls over a quarter as
             many steps again, and it ends. `steps` is the cap.
+        diagnostics_every: steps between rows with each layer's sizes, and with what it sows.
+        update_variables: keeps what layers write to variables that are not parameters, and puts
+            Flax's own layers in their training mode.
         min_steps: no run is taken to have levelled off before this step.
     """
 
@@ -216,12 +220,14 @@ class TrainConfig:
     wandb_project: str | None = setting(None, Affects.NOTHING)
     stop_gain: float | None = None
     min_steps: int = 0
+    diagnostics_every: int | None = setting(None, Affects.NOTHING)
+    update_variables: bool = True
 
     def __post_init__(self) -> None:
         checks.at_least(1, self, "steps", "batch_size", "microbatches", "max_failures")
         checks.at_least(0, self, "stop_accuracy", "min_steps")
         checks.at_least(1e-30, self, "stop_gain")
-        checks.at_least(1, self, "log_every", "eval_every", "eval_tokens")
+        checks.at_least(1, self, "log_every", "eval_every", "eval_tokens", "diagnostics_every")
         checks.at_least(1, self, "checkpoint_every", "keep_checkpoints", "init_step", "branch_step")
         if self.init_from is None and self.init_step:
             raise UserError("init_step needs init_from; add it")
@@ -273,7 +279,7 @@ class Config:
         optimizer: the update rule.
         train: the loop.
         mesh: the devices.
-        task: a synthetic task to learn in place of text, named by its `kind`.
+        task: a synthetic task to learn in place of text, named by its `kind`, or `module:Class`.
         examples: that task's training and test sets.
         lora: trains low-rank adapters in place of the weights.
         distill: learns from a teacher.
@@ -290,6 +296,9 @@ class Config:
     distill: DistillConfig | None = None
 
     def __post_init__(self) -> None:
+        sizes = [getattr(self.task, key, None) for key in ("length", "vocab_size")]
+        if self.task is not None and not all(isinstance(size, Integral) for size in sizes):
+            raise UserError("a task needs a whole `length` and `vocab_size`; add them to its class")
         if self.task is not None and (self.data.train or self.data.eval or self.data.test):
             raise UserError("a task draws its own examples; drop the data, or set task=null")
         if self.task is None and (self.examples != ExamplesConfig() or self.train.stop_accuracy):

@@ -14,7 +14,7 @@ from based_jax.inference.reader import Reader
 from based_jax.model.config import ModelConfig
 from based_jax.model.equivalence import differences
 from based_jax.model.weights import weights_of
-from based_jax.runs import probes
+from based_jax.runs import migrations, probes
 from based_jax.runs.checksums import fingerprint
 from based_jax.runs.identity import probes_agree
 from based_jax.system import hosts, storage
@@ -106,7 +106,7 @@ def read(path: str | os.PathLike, reader: Reader) -> tuple[Place, str | None]:
 def _check_model(note: dict[str, Any], reader: Reader, path: object) -> None:
     ours = reader.model.config
     # A stranger's file must not choose what this process imports.
-    theirs = from_fields(ModelConfig, note["model"], "model.", may_import=False)
+    theirs = from_fields(ModelConfig, migrations.model(note["model"]), "model.", may_import=False)
     found = list(differences(theirs, ours))
     if theirs.dtype != ours.dtype:
         found.append(f"the model has dtype={theirs.dtype}")
@@ -121,7 +121,7 @@ def _check_model(note: dict[str, Any], reader: Reader, path: object) -> None:
 
 def _own_mixers(reader: Reader) -> dict[str, Any]:
     with jax.set_mesh(None):
-        return hosts.from_first(lambda: probes.of_trained_mixers(reader.model.config))
+        return hosts.from_first(lambda: probes.of_trained_layers(reader.model.config))
 
 
 def _note(file: Safetensors) -> Any:

@@ -1,6 +1,7 @@
 """A run's synthetic examples. Like text, each batch follows from the step alone."""
 
 import functools
+import hashlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,8 +13,9 @@ from based_jax.config.loading import from_fields, to_fields
 from based_jax.config.schema import Config
 from based_jax.data.batches import Batch
 from based_jax.data.protocol import Judge, TrainingData
+from based_jax.nn import kinds
 from based_jax.system.token_ids import IGNORED
-from based_jax.tasks.base import Examples, Task
+from based_jax.tasks.base import Examples, Seed, Task
 from pallas_kernels.errors import UserError
 
 _STREAMS = {"train": 0, "validation": 1, "test": 2}
@@ -40,14 +42,15 @@ class TaskData(TrainingData):
         if sum(v.size for v in self.train) > MAX_EPOCH_STEPS * self._batch_size:
             raise UserError(f"an epoch has at most {MAX_EPOCH_STEPS:,} steps; lower a count")
         self.longest_test = max(variation.task.length for variation in self.test)
-        self.fingerprints, self.checksums = {}, {"validation": "", "test": ""}
+        self.fingerprints = _of_own_task(self.train[0].task)
+        self.checksums = {"validation": "", "test": ""}
         self.tokenizer = tokenizers.numerals(config.model.vocab_size)
         self._epoch = [
             (index, part)
             for index, variation in enumerate(self.train)
             for part in range(math.ceil(variation.size / self._batch_size))
         ]
-        shapes = [(v.task.length, v.task.sample(1, 0).answers.size) for v in self.train]
+        shapes = [(v.task.length, _sample(v.task, 1, 0).answers.size) for v in self.train]
         self.shapes = [shapes[index] for index, _ in self._epoch]
         if not self._fresh:
             self._draw = functools.cache(self._draw)  # type: ignore[method-assign]
@@ -58,21 +61,60 @@ class TaskData(TrainingData):
 
     def held_out(self, split: str, index: int) -> Examples:
         _, task, size = self.test[index]
-        return task.sample(size, (self._seed, _STREAMS[split], index))
+        return _sample(task, size, (self._seed, _STREAMS[split], index))
 
     def scores(self, split: str, judge: Judge) -> dict[str, Any]:
         """Each test variation's under `sets`, and their plain means `accuracy` and `loss`."""
         sets = []
         for index, (settings, task, _) in enumerate(self.test):
             answers, losses = judge.predict(examples := self.held_out(split, index))
-            sets.append(settings | {"loss": float(losses.mean())} | task.score(examples, answers))
+            loss = float(losses[examples.answers != IGNORED].mean())
+            sets.append(settings | {"loss": loss} | task.score(examples, answers))
         means = {key: float(np.mean([s[key] for s in sets])) for key in ("accuracy", "loss")}
         return means | {"sets": sets}
 
     def _draw(self, epoch: int, index: int, part: int) -> Examples:
         _, task, size = self.train[index]
         count = min(self._batch_size, size - part * self._batch_size)
-        return task.sample(count, (self._seed, _STREAMS["train"], index, part, epoch))
+        return _sample(task, count, (self._seed, _STREAMS["train"], index, part, epoch))
+
+
+def _sample(task: Task, count: int, seed: Seed) -> Examples:
+    """A task of the user's own is held to the form that ours have."""
+    examples = task.sample(count, seed)
+    if kinds.is_built_in(task):
+        return examples
+    name, shape = f"{type(task).__name__}.sample", (count, task.length)
+    arrays = [np.asarray(x) for x in examples] if isinstance(examples, tuple) else []
+    if [(x.shape, x.dtype.kind in "iu") for x in arrays] != [(shape, True)] * 2:
+        raise UserError(
+            f"{name} must give Examples(tokens, labels), two arrays of integers of shape {shape}; "
+            f"it gave {[f'{x.dtype}{list(x.shape)}' for x in arrays] or type(examples).__name__}"
+        )
+    tokens, labels = arrays
+    if not (answers := labels[labels != IGNORED]).size:
+        raise UserError(f"{name} gave no label but {IGNORED}, so there is nothing to learn")
+    for what, ids in ("token", tokens), ("label", answers):
+        if (wrong := ids[(ids < 0) | (ids >= task.vocab_size)]).size:
+            raise UserError(
+                f"{name} gave the {what} {wrong[0]}, but its vocab_size is {task.vocab_size}; "
+                f"a position that is not scored has the label {IGNORED}"
+            )
+    return Examples(np.int32(tokens), np.int32(labels))  # type: ignore[arg-type]
+
+
+def _of_own_task(task: Task) -> dict[str, Any]:
+    """It is known by what it draws. Another NumPy may draw otherwise, which is no edit."""
+    if kinds.is_built_in(task):
+        return {}
+    drawn = [np.stack(_sample(task, 16, (0, 0))).tobytes() for _ in range(2)]
+    if drawn[0] != drawn[1]:
+        raise UserError(
+            f"{type(task).__name__}.sample gave other examples for the same seed, so a run could "
+            "not resume; draw from `np.random.default_rng(seed)`"
+        )
+    numpy = "_".join(np.__version__.split(".")[:2])
+    return {f"task@{numpy}": hashlib.sha256(drawn[0]).hexdigest()[:16]}
 
 
 def rows_of(examples: Examples, rows: Sequence[int]) -> Batch:

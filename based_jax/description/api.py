@@ -7,7 +7,9 @@ from typing import Any
 
 from based_jax.config.loading import as_config
 from based_jax.config.schema import Config
+from based_jax.model.config import ModelConfig
 from based_jax.model.weights import Blueprint
+from based_jax.nn import kinds
 from based_jax.theory.limits import bounds
 from pallas_kernels.errors import UserError
 
@@ -38,9 +40,10 @@ def describe(
     mixers = [
         {
             "name": name,
+            **_around(config.model, name),
             "layers": names.count(name),
             "state_bytes_per_layer": state_bytes[index],
-            "paper_formula_entries": blocks[index].mixer.paper_state_entries(length),
+            "paper_formula_entries": _paper_entries(blocks[index], length),
         }
         for index, name in enumerate(names)
         if name not in names[:index]
@@ -62,6 +65,19 @@ def describe(
 
     with _environment_kept():
         return description | rehearse(config, target)
+
+
+def _around(model: ModelConfig, name: str) -> dict[str, str]:
+    """A layer's other parts, if any layer's are not the usual ones."""
+    used = {kinds.class_for(part).kind for part in model.parts_around_mixers()}
+    if not model.per_layer and used <= {"pre_norm", "swiglu", "rms", "layer", "none", "identity"}:
+        return {}
+    layer = model.layer(name)
+    return {key: kinds.class_for(getattr(layer, key)).kind for key in ("block", "mlp", "norm")}
+
+
+def _paper_entries(block: Any, length: int) -> int | None:
+    return block.mixer.paper_state_entries(length) if block.is_plain else None
 
 
 @contextlib.contextmanager

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from based_jax.blocks.base import grown
 from based_jax.inference import generation
 from based_jax.inference.not_finite import not_finite
 from based_jax.inference.sampling import Sampler
-from based_jax.mixers.base import Mixer
 from based_jax.model.language_model import LanguageModel, State
 from based_jax.nn.axes import mesh_of, replicate
 from based_jax.system.memory import check_fits, tree_bytes
@@ -87,8 +87,7 @@ class Reader:
                 self.state = generation.empty_state(self.model, 1, room)
             else:
                 layers = zip(self.model.blocks, self.state.layers, wanted.layers, strict=True)
-                grown = tuple(_grown(block.mixer, old, new) for block, old, new in layers)
-                self.state = self.state._replace(layers=grown)
+                self.state = self.state._replace(layers=tuple(grown(*layer) for layer in layers))
         self.room = room
 
     def mesh(self) -> Any:
@@ -99,12 +98,6 @@ def _rounded(length: int) -> int:
     """Few sizes, since each is compiled; and little to spare, since attention reads it all."""
     step = 1 << length.bit_length() - (0 if length < 2048 else 3)
     return max(LEAST_ROOM, -(-length // step) * step)
-
-
-def _grown(mixer: Mixer, state: Any, wanted: Any) -> Any:
-    if jax.tree.map(jnp.shape, state) == jax.tree.map(lambda x: x.shape, wanted):
-        return state
-    return mixer.grow_state(state, wanted)
 
 
 @functools.lru_cache(maxsize=16)

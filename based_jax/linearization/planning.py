@@ -65,5 +65,7 @@ def plan(
                 "flops": float(tokens * each[name]),
             }
         )
+    if not recipe.report.state_length:
+        return {"stages": rows}
     before, after = (sum(b.state_bytes(recipe.report.state_length)) for b in (teacher, student))
     return {"state_bytes_before": before, "state_bytes_after": after, "stages": rows}

@@ -11,9 +11,9 @@ from flax import nnx
 from jax.sharding import Mesh
 from tqdm import tqdm
 
+from based_jax.blocks.base import Block
 from based_jax.data.token_files import TokenSource
 from based_jax.linearization.recipe import Recipe
-from based_jax.model.block import Block
 from based_jax.model.hybrids import replaced
 from based_jax.model.language_model import LanguageModel, embedded, features_of
 from based_jax.model.loss import by_slices, sliced_logits
@@ -92,7 +92,7 @@ def _embed(model: LanguageModel, tokens: jax.Array) -> jax.Array:
 
 @jax.jit
 def _through(h: jax.Array, block: Block) -> jax.Array:
-    return constrain(block(h, None, None)[0], "batch", "time", None)
+    return constrain(block(h)[0], "batch", "time", None)
 
 
 @jax.jit

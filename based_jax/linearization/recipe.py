@@ -7,7 +7,7 @@ from based_jax.config.schema import Markers
 from based_jax.mixers import AttentionConfig
 from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import Remat
-from based_jax.nn import checks
+from based_jax.nn import checks, kinds
 from based_jax.nn.settings import Affects, setting
 from based_jax.system.mesh import MeshConfig, batch_shards, make_mesh
 from pallas_kernels.errors import UserError
@@ -32,8 +32,7 @@ class ReportConfig:
     batch_size: int = 8
 
     def __post_init__(self) -> None:
-        checks.at_least(1, self, "length", "state_length")
-        checks.at_least(0, self, "tokens", "documents", "batch_size")
+        checks.at_least(0, self, "length", "tokens", "documents", "state_length", "batch_size")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -134,6 +133,12 @@ class Recipe:
         if not full:
             raise UserError(
                 f"the model has no full attention to replace, only {', '.join(teacher.mixers)}"
+            )
+        blocks = {kinds.class_for(part).kind for part in teacher.parts_around_mixers()}
+        if teacher.has_own_parts or "canon" in blocks:
+            raise UserError(
+                "layers are fitted one at a time, which needs `pre_norm` or `post_norm` blocks of "
+                "our parts; use `replace_mixers` and the recipe `distill`"
             )
         if self.full_layers > len(full):
             raise UserError(

@@ -28,7 +28,7 @@ STEPS, ROUNDS = 8, 3
 
 def check(sizes: ReportConfig, tokenizer: Tokenizer) -> None:
     """Raises now what scoring would raise only after the training."""
-    if sizes.documents:
+    if sizes.documents and sizes.length:
         haystack(
             random.Random(0),
             sizes.length - 16,
@@ -42,21 +42,25 @@ def scores(
 ) -> dict[str, Any]:
     """Perplexity on `text`, recall among eight keys with its 95% interval, and the state's size."""
     figures: dict[str, Any] = {}
-    if sizes.tokens:
+    if sizes.tokens and sizes.length:
         limits = {"length": sizes.length, "max_tokens": sizes.tokens, "batch_size": 2}
         figures["perplexity"] = evaluate(model, tokenizer, text, **limits)["perplexity"]  # type: ignore[arg-type]
-    if sizes.documents:
+    if sizes.documents and sizes.length:
         asked: Any = {"needle_lengths": [sizes.length], "needle_documents": sizes.documents}
         size = next(n for n in (8, 5, 4, 2, 1) if sizes.documents % n == 0)
         (row,) = evaluate(
             model, tokenizer, needle=True, needle_kinds=["multi"], batch_size=size, **asked
         )["needle"]
         figures |= {"recall": row["accuracy"], "recall_low": row["low"], "recall_high": row["high"]}
-    return figures | {"state_bytes": sum(Blueprint(model.config).state_bytes(sizes.state_length))}
+    if sizes.state_length:
+        figures["state_bytes"] = sum(Blueprint(model.config).state_bytes(sizes.state_length))
+    return figures
 
 
 def decoding_rates(models: Sequence[LanguageModel], sizes: ReportConfig) -> list[float | None]:
     """Tokens a second, with the models taking turns."""
+    if not sizes.state_length:
+        return [None] * len(models)
     needed = (
         sum(sum(Blueprint(m.config).state_bytes(sizes.state_length)) for m in models)
         * sizes.batch_size

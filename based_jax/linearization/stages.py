@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from based_jax.blocks.base import Block
+from based_jax.blocks.call import Call
 from based_jax.config.schema import Config, DataConfig, DistillConfig, OptimizerConfig, TrainConfig
 from based_jax.linearization.recipe import Recipe
-from based_jax.model.block import Block
 from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import LanguageModel, embedded
 from based_jax.model.lora import LoraConfig
@@ -104,8 +105,9 @@ def stages(
 
 
 def _follow(block: Block, h: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    mixed, _ = block.mixer(x := block.mixer_norm(h))
-    return block.after_mixing(h, mixed), x, mixed.astype(jnp.float32)
+    h = block.forward(h, call := Call(block))
+    x, mixed = call.mixed.get("mixer", (h, h))
+    return h, x, mixed.astype(jnp.float32)
 
 
 def _error(mixer: Any, x: jax.Array, wanted: jax.Array) -> jax.Array:

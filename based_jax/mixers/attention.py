@@ -6,7 +6,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from based_jax.mixers.base import Mixer, padded_to
+from based_jax.mixers.base import Mixer
 from based_jax.mixers.parts.dropped_weights import attend_with_dropout
 from based_jax.nn import checks
 from based_jax.nn.axes import per_shard
@@ -15,6 +15,7 @@ from based_jax.nn.layers import RMSNorm, merge_heads, scaled, split_heads
 from based_jax.nn.parts import Parts
 from based_jax.nn.rotary import RotaryScaling, rotate
 from based_jax.nn.settings import Affects, setting
+from based_jax.nn.softmax import padded_to
 from pallas_kernels import init_window_state, window_attention
 from pallas_kernels.core import segments
 from pallas_kernels.core.sequence import preceding_tokens
@@ -40,6 +41,7 @@ class AttentionConfig:
         head_dim: the width of a head; the model's width over `heads` if unset.
         output_bias: whether the output projection has a bias, if that differs from `bias`.
         qk_norm: normalises each head's query and key, with one gain for all heads.
+        norm_across_heads: makes those norms span all heads, with a gain for each channel.
         norm_epsilon: the ε of those norms.
         output_gate: multiplies each head's output by the sigmoid of a projection of the input.
         score_scale: multiplies q·k, in place of one over the root of a head's width.
@@ -57,6 +59,7 @@ class AttentionConfig:
     head_dim: int | None = None
     output_bias: bool | None = None
     qk_norm: bool = False
+    norm_across_heads: bool = False
     norm_epsilon: float = 1e-5
     output_gate: bool = False
     score_scale: float | None = None
@@ -110,7 +113,7 @@ class Attention(Mixer[WindowState], kind="attention", config=AttentionConfig):
     @classmethod
     def unused_settings(cls, config: AttentionConfig) -> list[str]:
         unused = [] if config.rotary_fraction else ["rotary_base", "rotary_scaling"]
-        return unused if config.qk_norm else [*unused, "norm_epsilon"]
+        return unused if config.qk_norm else [*unused, "norm_epsilon", "norm_across_heads"]
 
     @classmethod
     def inherited_settings(cls, old: Any) -> dict[str, Any]:
@@ -140,8 +143,9 @@ class Attention(Mixer[WindowState], kind="attention", config=AttentionConfig):
         output_bias = config.bias if config.output_bias is None else config.output_bias
         self.out = parts.output(inner, bias=output_bias)
         if config.qk_norm:
-            self.query_norm = RMSNorm(self.head_dim, config.norm_epsilon)
-            self.key_norm = RMSNorm(self.head_dim, config.norm_epsilon)
+            spans = (config.heads, self.kv_heads) if config.norm_across_heads else (1, 1)
+            self.query_norm = RMSNorm(spans[0] * self.head_dim, config.norm_epsilon)
+            self.key_norm = RMSNorm(spans[1] * self.head_dim, config.norm_epsilon)
         if config.output_gate:
             self.gate = parts.project(inner, bias=config.bias)
 
@@ -180,7 +184,10 @@ class Attention(Mixer[WindowState], kind="attention", config=AttentionConfig):
     def _heads(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         q = split_heads(self.query(x), self.config.heads)
         k, v = (split_heads(p(x), self.kv_heads) for p in (self.key, self.value))
-        if self.config.qk_norm:
+        if self.config.qk_norm and self.config.norm_across_heads:
+            q = self.query_norm(merge_heads(q)).reshape(q.shape)
+            k = self.key_norm(merge_heads(k)).reshape(k.shape)
+        elif self.config.qk_norm:
             q, k = self.query_norm(q), self.key_norm(k)
         if self.config.score_scale is not None:  # The kernels divide by the root.
             q = scaled(q, self.config.score_scale * self.head_dim**0.5)

@@ -1,7 +1,6 @@
-"""The convention that every sequence mixer follows, and how configs find their mixer."""
+"""The convention that every sequence mixer follows."""
 
-import importlib
-import sys
+from collections.abc import Iterator
 from typing import Any, ClassVar, Generic, TypeVar
 
 import jax
@@ -9,15 +8,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from based_jax.mixers import scripts
+from based_jax.nn import kinds
 from based_jax.nn.layers import INIT_STD
 from based_jax.nn.parts import Parts
-from pallas_kernels.errors import UserError
+from based_jax.nn.softmax import with_caches_grown
+from based_jax.nn.variables import name_of
 
 State = TypeVar("State")
-
-_BY_KIND: dict[str, type["Mixer"]] = {}
-_BY_CONFIG: dict[type, type["Mixer"]] = {}
 
 
 class Mixer(nnx.Module, Generic[State]):
@@ -28,6 +25,7 @@ class Mixer(nnx.Module, Generic[State]):
     `Mixer[MyState]` gives the state's type. `RecurrentMixer` handles padding and documents for you.
     """
 
+    role: ClassVar[str] = "mixer"
     kind: ClassVar[str]
     config_class: ClassVar[type]
     sequence_parallel: ClassVar[bool] = False
@@ -44,13 +42,7 @@ class Mixer(nnx.Module, Generic[State]):
     def __init_subclass__(cls, config: type | None = None, kind: str = "", **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if config is not None:
-            cls.kind = kind or f"{scripts.home_of(cls.__module__)}:{cls.__qualname__}"
-            cls.config_class, other = config, _BY_CONFIG.get(config, cls)
-            if other.kind != cls.kind and _place(other) != _place(cls):
-                raise UserError(
-                    f"{config.__name__} is {other.__name__}'s; give {cls.__name__} a subclass of it"
-                )
-            _BY_KIND[cls.kind] = _BY_CONFIG[config] = cls
+            kinds.register(cls, config, kind)
 
     def __init__(
         self,
@@ -81,11 +73,11 @@ class Mixer(nnx.Module, Generic[State]):
         raise NotImplementedError
 
     def grow_state(self, state: State, wanted: State) -> State:
-        """`state` in the shapes of `wanted`, which are those for a larger `max_length`."""
-        raise UserError(
-            f"the state of {self.kind} grows, and only that mixer knows how; define its "
-            "`grow_state`, or give the context a max_length="
-        )
+        """`state` in the shapes of `wanted`, which are those for a larger `max_length`.
+
+        A cache of `nn.attention` grows without it.
+        """
+        return with_caches_grown(state, wanted, self.kind)
 
     @classmethod
     def state_key_for(cls, config: Any) -> str | None:
@@ -117,96 +109,25 @@ class Mixer(nnx.Module, Generic[State]):
         return None
 
 
-def padded_to(state: State, wanted: State, *, at_start: bool = False) -> State:
-    """A `grow_state` for arrays that fill from their start, or with `at_start`, from their end."""
-
-    def pad(old: jax.Array, new: jax.Array) -> jax.Array:
-        gaps = [large - small for large, small in zip(new.shape, old.shape, strict=True)]
-        return jnp.pad(old, [(gap, 0) if at_start else (0, gap) for gap in gaps])
-
-    return jax.tree.map(pad, state, wanted)
-
-
 def mixer_of_kind(kind: str, *, may_import: bool = True) -> type[Mixer]:
-    """The mixer with a built-in name, or the one at `module:Class` or `script.py:Class`."""
-    mixer = _BY_KIND.get(kind) or _found(kind, may_import)
-    # A notebook's cell may have redefined the config alone.
-    old = mixer.config_class
-    new = getattr(sys.modules.get(old.__module__), old.__qualname__, old)
-    if isinstance(new, type) and new not in _BY_CONFIG and _place(new) == _place(old):
-        mixer.config_class, _BY_CONFIG[new] = new, mixer
-    return mixer
+    return kinds.of_kind("mixer", kind, may_import=may_import)
 
 
 def mixer_for(config: Any) -> type[Mixer]:
     """The mixer that `config` configures."""
-    if type(config) in _BY_CONFIG:
-        return _BY_CONFIG[type(config)]
-    for known, mixer in reversed(_BY_CONFIG.items()):
-        if _place(known) == _place(type(config)):
-            return mixer
-    raise UserError(f"{config!r} is not a mixer's config, such as TaylorConfig()")
+    return kinds.class_for(config, "mixer")
 
 
-def is_built_in(mixer_or_config: Any) -> bool:
-    given = mixer_or_config
-    return (type(given) if isinstance(given, Mixer) else mixer_for(given)).__module__.startswith(
-        f"{__package__}."
-    )
+def mixers_in(module: nnx.Module, path: tuple = ()) -> Iterator[tuple[str, Mixer]]:
+    """The outermost mixers inside it, with their paths."""
+    for key, child in nnx.iter_children(module):
+        if isinstance(child, Mixer):
+            yield name_of((*path, key)), child
+        elif isinstance(child, nnx.Module):
+            yield from mixers_in(child, (*path, key))
 
 
-def _found(kind: str, may_import: bool) -> type[Mixer]:
-    home, colon, name = kind.partition(":")
-    if not colon:
-        known = ", ".join(sorted(name for name in _BY_KIND if ":" not in name))
-        raise UserError(f"unknown mixer {kind!r}; use one of {known}, or module:Class")
-    module = scripts.module_of(home)
-    if home == scripts.MAIN:
-        return _namesake(name)
-    # Python would import the running script again, as if it were another module.
-    running = scripts.module_of(scripts.home_of(scripts.MAIN)) == module
-    if mixer := _defined().get((scripts.MAIN if running else module, name)):
-        return mixer
-    try:
-        if not may_import:
-            raise UserError(f"the mixer {kind} is not ours; if you trust it, import {module} first")
-        if module != home or running:
-            scripts.check_importable(module.replace(".", "/") + scripts.SUFFIX, kind)
-    except UserError:
-        # The script may have been renamed, or its mixer copied into the one that is running.
-        if module != home and (mixer := _defined().get((scripts.MAIN, name))):
-            return mixer
-        raise
-    try:
-        importlib.import_module(module)
-    except (ImportError, TypeError, ValueError) as error:
-        raise UserError(f"cannot import the mixer {kind}: {error}") from error
-    if not (mixer := _defined().get((module, name))):
-        raise UserError(
-            f"unknown mixer {kind!r}; {home} must define `class {name}(Mixer, config=...)` "
-            "when it is imported"
-        )
-    if module != home:  # What is saved from here on is checked again before it is imported.
-        mixer.kind, _BY_KIND[kind] = kind, mixer
-    return mixer
-
-
-def _namesake(name: str) -> type[Mixer]:
-    """A notebook's mixer has no home, so the user must have defined or imported it."""
-    named = {home: m for (home, n), m in _defined().items() if n == name and ":" in m.kind}
-    if scripts.MAIN not in named and len(named) != 1:
-        raise UserError(
-            f"the mixer {name} was defined in a notebook or a script; define it again, or put it "
-            f"in a module and change the stored kind from __main__:{name} to module:{name}"
-        )
-    return named.get(scripts.MAIN) or named.popitem()[1]
-
-
-def _defined() -> dict[tuple[str, str], type[Mixer]]:
-    return {_place(mixer): mixer for mixer in _BY_KIND.values()}
-
-
-def _place(cls: type) -> tuple[str, str]:
-    """What stays the same when a class is defined again."""
-    module = scripts.MAIN if cls.__module__ in scripts.MAIN_NAMES else cls.__module__
-    return module, cls.__qualname__
+def grown_if_larger(owner: Any, state: Any, wanted: Any) -> Any:
+    """Calls `owner.grow_state`, unless the shapes are those wanted."""
+    same = jax.tree.map(jnp.shape, state) == jax.tree.map(lambda x: x.shape, wanted)
+    return state if same else owner.grow_state(state, wanted)

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from based_jax.mixers.base import padded_to
 from based_jax.mixers.recurrent import RecurrentMixer, RecurrentState
 from based_jax.nn import checks
 from based_jax.nn.layers import normal, parameter
 from based_jax.nn.long_conv import convolve_long
 from based_jax.nn.parts import Parts
 from based_jax.nn.recurrence import numbered, positions
+from based_jax.nn.softmax import padded_to
 from pallas_kernels.core import segments
 
 QUERIES_AT_ONCE = 16

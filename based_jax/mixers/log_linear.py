@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from based_jax.mixers.base import padded_to
 from based_jax.mixers.parts.chunks import Gates
 from based_jax.mixers.recurrent import RecurrentState
 from based_jax.mixers.scalar_decay import Inputs, Memory, ScalarDecay, ScalarDecayConfig
@@ -20,6 +19,7 @@ from based_jax.nn import checks
 from based_jax.nn.layers import split_heads
 from based_jax.nn.parts import Parts
 from based_jax.nn.recurrence import Chunk, numbered, positions, scan_chunks
+from based_jax.nn.softmax import padded_to
 from pallas_kernels.core import segments
 from pallas_kernels.core.dispatch import PORTABLE
 from pallas_kernels.core.layout import repeat_heads

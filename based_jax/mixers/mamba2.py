@@ -2,19 +2,21 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from based_jax.mixers.parts.filtered import empty_histories, filtered
 from based_jax.mixers.parts.kernel_choice import KernelChoice, kernel_options
 from based_jax.mixers.recurrent import RecurrentMixer
 from based_jax.mixers.scalar_decay import Memory
 from based_jax.nn import checks
-from based_jax.nn.layers import merge_heads, parameter, split_heads, step_bias
+from based_jax.nn.layers import merge_heads, parameter, scaled, split_heads, step_bias
 from based_jax.nn.linear import linear_recurrence
 from based_jax.nn.parts import Parts
+from pallas_kernels.errors import UserError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,10 @@ class Mamba2Config(KernelChoice):
         norm_epsilon: the ε of the norm on the output.
         min_step: the least that Δ may be.
         max_step: the most, if there is a limit.
+        channels: the number of channels, in place of `expansion` times the width.
+        output_norm: whether the norm on the output comes `after_gate` or `before_gate`, or `none`.
+        output_bias: whether the output projection has a bias, if that differs from `bias`.
+        projection_scales: five numbers, which multiply the gate, v, k, q and Δ as projected.
     """
 
     heads: int = 16
@@ -44,12 +50,19 @@ class Mamba2Config(KernelChoice):
     norm_epsilon: float = 1e-5
     min_step: float = 0.0
     max_step: float | None = None
+    channels: int | None = None
+    output_norm: Literal["after_gate", "before_gate", "none"] = "after_gate"
+    output_bias: bool | None = None
+    projection_scales: tuple[float, ...] = (1.0,) * 5
 
     def __post_init__(self) -> None:
-        checks.at_least(1, self, "heads", "state_dim", "expansion", "groups", "taps")
+        checks.at_least(1, self, "heads", "state_dim", "expansion", "groups", "taps", "channels")
         checks.at_least(0, self, "norm_epsilon", "min_step")
         checks.at_least(self.min_step, self, "max_step")
         checks.divides(self, "groups", "heads")
+        checks.literals(self)
+        if len(self.projection_scales) != 5:
+            raise UserError("projection_scales must be five: for the gate, v, k, q and Δ")
 
 
 class Mamba2(RecurrentMixer[Memory], kind="mamba2", config=Mamba2Config):
@@ -62,8 +75,17 @@ class Mamba2(RecurrentMixer[Memory], kind="mamba2", config=Mamba2Config):
     fused = True
     sequence_parallel = True
 
+    @classmethod
+    def implied_settings(cls, config: Mamba2Config, width: int) -> dict[str, Any]:
+        return {"channels": config.expansion * width, "output_bias": config.bias}
+
+    @classmethod
+    def unused_settings(cls, config: Mamba2Config) -> list[str]:
+        return ["expansion", *["norm_epsilon"] * (config.output_norm == "none")]
+
     def make_layers(self, config: Mamba2Config, parts: Parts) -> None:
-        self.config, heads, channels = config, config.heads, config.expansion * parts.width
+        self.config, heads = config, config.heads
+        channels = config.channels or config.expansion * parts.width
         self.value_dim = checks.head_width(channels, heads)
         project = functools.partial(parts.project, bias=config.bias)
         sizes = (*[config.groups * config.state_dim] * 2, channels)
@@ -73,31 +95,44 @@ class Mamba2(RecurrentMixer[Memory], kind="mamba2", config=Mamba2Config):
         rate = jax.random.uniform(parts.rngs.params(), (heads,), jnp.float32, 1, 16)
         self.log_rate = parameter(jnp.log(rate), decayed=False)
         self.skip = parameter(jnp.ones(heads), decayed=False)
-        self.gate, self.gain = project(channels), parameter(jnp.ones(channels))
-        self.out = parts.output(channels, bias=config.bias)
+        self.gate = project(channels)
+        if config.output_norm != "none":
+            self.gain = parameter(jnp.ones(channels))
+        output_bias = config.bias if config.output_bias is None else config.output_bias
+        self.out = parts.output(channels, bias=output_bias)
 
     def empty_memory(self, batch_size: int, max_length: int | None) -> Memory:
         shape = (batch_size, self.config.heads, self.config.state_dim, self.value_dim)
-        histories = tuple(conv.empty_history(batch_size) for conv in self.convs)
-        return Memory(histories, jnp.zeros(shape, jnp.float32))
+        return Memory(empty_histories(self.convs, batch_size), jnp.zeros(shape, jnp.float32))
 
     def mix(
         self, x: jax.Array, memory: Memory, documents: jax.Array | None
     ) -> tuple[jax.Array, Memory]:
         config = self.config
-        paths = zip((self.query, self.key, self.value), self.convs, memory.histories, strict=True)
-        qkv, histories = zip(*(conv.over(p(x), h, documents) for p, conv, h in paths), strict=True)
+        layers = self.gate, self.value, self.key, self.query, self.step
+        gate, v, k, q, step = (
+            scaled(layer(x), scale).astype(layer.dtype)
+            for layer, scale in zip(layers, config.projection_scales, strict=True)
+        )
+        qkv, histories = filtered(self.convs, (q, k, v), memory.histories, documents)
         q, k = (split_heads(jax.nn.silu(a), config.groups) for a in qkv[:2])
         v = split_heads(jax.nn.silu(qkv[2]), config.heads)
-        step = jax.nn.softplus(self.step(x) + self.step_bias[...])
+        step = jax.nn.softplus(step + self.step_bias[...])
         step = jnp.clip(step, config.min_step or None, config.max_step)
         options: Any = kernel_options(config) | {"log_decay": -step * jnp.exp(self.log_rate[...])}
         written = (v * step[..., None]).astype(v.dtype)
         y, matrices = linear_recurrence(q, k, written, memory.matrices, documents, **options)
-        y = merge_heads(y + self.skip[...][:, None] * v) * jax.nn.silu(self.gate(x))
-        y = split_heads(y, config.groups)
-        y *= jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + config.norm_epsilon)
-        return self.out(merge_heads(y) * self.gain[...]), Memory(histories, matrices)
+        y, gate = merge_heads(y + self.skip[...][:, None] * v), jax.nn.silu(gate)
+        if config.output_norm == "after_gate":
+            y = self._normalised(y * gate)
+        else:
+            y = gate * (y if config.output_norm == "none" else self._normalised(y))
+        return self.out(y), Memory(histories, matrices)
+
+    def _normalised(self, y: jax.Array) -> jax.Array:
+        y = split_heads(y, self.config.groups)
+        y *= jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + self.config.norm_epsilon)
+        return merge_heads(y) * self.gain[...]
 
     def mixing_flops(self, length: int) -> float:
         return 4 * self.config.heads * self.config.state_dim * self.value_dim

@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from based_jax.mixers.base import Mixer
+from based_jax.nn import kinds
 from based_jax.nn.explicit import on_any_mesh
+from based_jax.nn.softmax import without_caches
 from pallas_kernels.core import segments
 
 Memory = TypeVar("Memory")
@@ -41,7 +43,7 @@ class RecurrentMixer(Mixer[RecurrentState], Generic[Memory]):
 
     def mix_alone(self, x: jax.Array, documents: jax.Array | None) -> jax.Array:
         """With no state to carry, which some mixers can do faster."""
-        return self.mix(x, self.empty_memory(*x.shape[:2]), documents)[0]
+        return self.mix(x, without_caches(self.empty_memory(*x.shape[:2])), documents)[0]
 
     def init_state(self, batch_size: int, max_length: int | None = None) -> RecurrentState:
         memory = self.empty_memory(batch_size, max_length)
@@ -66,3 +68,14 @@ class RecurrentMixer(Mixer[RecurrentState], Generic[Memory]):
             y, memory = self.mix(x, state.memory, documents)
             state = RecurrentState(memory, state.segment if rows is None else rows.last_segment)
         return y if rows is None else rows.restore(y), state
+
+
+def run_mixer(
+    mixer: Any, x: jax.Array, state: Any, segment_ids: Any, key: jax.Array | None
+) -> tuple[jax.Array, Any]:
+    """Calls it with what it takes. A user's own `__call__` is promised plain ids."""
+    takes_arranged = kinds.is_ours(type(mixer)) or type(mixer).__call__ is RecurrentMixer.__call__
+    if isinstance(segment_ids, segments.Arranged) and not takes_arranged:
+        segment_ids = segment_ids.ids
+    keywords = {"key": key} if key is not None and mixer.takes_key else {}
+    return mixer(x, state=state, segment_ids=segment_ids, **keywords)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from based_jax.mixers.parts.filtered import empty_histories, filtered
 from based_jax.mixers.parts.kernel_choice import KernelChoice, kernel_options
 from based_jax.mixers.recurrent import RecurrentMixer
 from based_jax.nn import checks
@@ -79,12 +80,17 @@ class ScalarDecay(RecurrentMixer[Memory], kind="scalar_decay", config=ScalarDeca
         value_dim = config.value_dim or width // config.heads
         return {"key_heads": config.heads, "key_dim": value_dim, "value_dim": value_dim}
 
+    @property
+    def writes(self) -> int:
+        """How many keys and values each token has. They lie side by side within a head."""
+        return 1
+
     def make_layers(self, config: ScalarDecayConfig, parts: Parts) -> None:
         self.config, heads = config, config.heads
         self.value_dim = config.value_dim or checks.head_width(parts.width, heads)
         self.key_dim = config.key_dim or self.value_dim
         keys, inner = (config.key_heads or heads) * self.key_dim, heads * self.value_dim
-        sizes = keys, keys, inner
+        sizes = keys, self.writes * keys, self.writes * inner
         self.query, self.key, self.value = map(parts.project, sizes)
         self.convs = nnx.List([parts.conv(size, config.taps) for size in sizes])
         self.step, self.step_bias = parts.project(heads), step_bias(parts.rngs, heads)
@@ -95,14 +101,13 @@ class ScalarDecay(RecurrentMixer[Memory], kind="scalar_decay", config=ScalarDeca
 
     def empty_memory(self, batch_size: int, max_length: int | None) -> Memory:
         shape = (batch_size, self.config.heads, self.key_dim, self.value_dim)
-        histories = tuple(conv.empty_history(batch_size) for conv in self.convs)
-        return Memory(histories, jnp.zeros(shape, jnp.float32))
+        return Memory(empty_histories(self.convs, batch_size), jnp.zeros(shape, jnp.float32))
 
     def mix(
         self, x: jax.Array, memory: Memory, documents: jax.Array | None
     ) -> tuple[jax.Array, Memory]:
-        paths = zip((self.query, self.key, self.value), self.convs, memory.histories, strict=True)
-        qkv, histories = zip(*(conv.over(p(x), h, documents) for p, conv, h in paths), strict=True)
+        projected = (p(x) for p in (self.query, self.key, self.value))
+        qkv, histories = filtered(self.convs, projected, memory.histories, documents)
         heads, (q, k, v) = self.config.heads, map(jax.nn.silu, qkv)
         q, k = (split_heads(a, self.config.key_heads or heads) for a in (q, k))
         v = split_heads(v, heads)
@@ -117,4 +122,4 @@ class ScalarDecay(RecurrentMixer[Memory], kind="scalar_decay", config=ScalarDeca
         return linear_recurrence(t.q, t.k, v, matrices, documents, log_decay=t.log_decay, **options)
 
     def mixing_flops(self, length: int) -> float:
-        return 4 * self.config.heads * self.key_dim * self.value_dim
+        return (2 + 2 * self.writes) * self.config.heads * self.key_dim * self.value_dim

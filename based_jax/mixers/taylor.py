@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from based_jax.mixers.base import Mixer
 from based_jax.nn import checks
@@ -20,6 +21,8 @@ from pallas_kernels.taylor.features import monomial_count
 from pallas_kernels.taylor.sequence import preceding_taylor_state
 
 Implementation = Literal["auto", "reference", "xla", "tpu", "hopper", "triton"]
+# The paper's sixteen heads have exponents that lie 1 apart.
+DECAY_SPAN = 15
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,7 +33,9 @@ class TaylorConfig:
         heads: the number of heads.
         feature_dim: d', the width of a head's queries and keys.
         decay: the paper's decay variant, with a learned gate on each head's output.
-        decay_exponent: head h's numerator decays by 1 - 2^(decay_exponent - h) a token.
+        decay_exponent: head h's numerator decays by 1 - 2^(decay_exponent - h·step) a token.
+        decay_step: that step. If unset, the heads span the range that the paper's sixteen do, and
+            a lone head lies in its middle.
         implementation: the kernel's back end.
         interpret: runs a named fused kernel on the CPU.
         precise: runs a back end's float32 kernels, if any, in a 16-bit model. Seldom needed.
@@ -40,12 +45,14 @@ class TaylorConfig:
     feature_dim: int = 16
     decay: bool = False
     decay_exponent: float = -3.0
+    decay_step: float | None = None
     implementation: Implementation = setting("auto", Affects.NOTHING)
     interpret: bool = setting(False, Affects.NOTHING)
     precise: bool = setting(False, Affects.NOTHING)
 
     def __post_init__(self) -> None:
         checks.at_least(1, self, "heads", "feature_dim")
+        checks.at_least(0, self, "decay_step")
         if not self.decay_exponent < 0:
             raise UserError(f"decay_exponent must be negative, not {self.decay_exponent}")
 
@@ -59,7 +66,15 @@ class TaylorAttention(Mixer[TaylorState], kind="taylor", config=TaylorConfig):
 
     @classmethod
     def unused_settings(cls, config: TaylorConfig) -> list[str]:
-        return [] if config.decay else ["decay_exponent"]
+        return [] if config.decay else ["decay_exponent", "decay_step"]
+
+    @classmethod
+    def implied_settings(cls, config: TaylorConfig, width: int) -> dict[str, Any]:
+        return (
+            {"decay_step": DECAY_SPAN / (config.heads - 1)}
+            if config.decay and config.heads > 1
+            else {}
+        )
 
     def make_layers(self, config: TaylorConfig, parts: Parts) -> None:
         self.config = config
@@ -130,4 +145,10 @@ def log_decay(config: TaylorConfig) -> jax.Array | None:
     """ln γ for each head, or None without decay."""
     if not config.decay:
         return None
-    return jnp.log1p(-jnp.exp2(config.decay_exponent - jnp.arange(config.heads, dtype=jnp.float32)))
+    if config.decay_step is not None:
+        below = config.decay_step * np.arange(config.heads)
+    elif config.heads > 1:
+        below = np.linspace(0, DECAY_SPAN, config.heads)
+    else:
+        below = np.array([DECAY_SPAN / 2])
+    return jnp.log1p(-jnp.exp2(config.decay_exponent - jnp.asarray(below, jnp.float32)))

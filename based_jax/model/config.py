@@ -5,12 +5,34 @@ import itertools
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from based_jax.blocks.parts import Layer
 from based_jax.mixers.base import mixer_for, mixer_of_kind
-from based_jax.nn import checks
+from based_jax.nn import checks, kinds
 from based_jax.nn.settings import Affects, setting
 from pallas_kernels.errors import UserError
 
 MAX_DEPTH = 1024
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerConfig:
+    """What differs in the layers that have one mixer's name. An unset key is the model's.
+
+    Attributes:
+        block: their block.
+        mlp: their MLP.
+        norm: their norms.
+        mlp_width: their MLP's hidden width.
+    """
+
+    block: Any = kinds.field("block", None)
+    mlp: Any = kinds.field("MLP", None)
+    norm: Any = kinds.field("norm", None)
+    mlp_width: int | None = None
+
+    def __post_init__(self) -> None:
+        checks.at_least(1, self, "mlp_width")
+        _spell_parts(self)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,11 +45,14 @@ class ModelConfig:
         layers: each layer's mixer, by name; with `depth`, a pattern.
         depth: repeats and cuts `layers` to this many.
         mixers: the settings for each name. A name without any is that kind's defaults.
-        mlp: `swiglu`; `none`, as in Mamba; or `identity`, which keeps the MLP's norm and residual
-            as the paper's synthetic experiments do.
-        mlp_width: the SwiGLU's hidden width; twice `width` if unset.
-        norm: `rms` or `layer`.
-        final_norm: the kind of the last norm, if it differs.
+        block: `pre_norm`, `post_norm`, `canon` or `module:Class`. Like the MLP and the norms, it
+            may be a section with that `kind` and its settings, or in Python its class or config.
+        mlp: `swiglu`; `relu2`; `none`, as in Mamba; `identity`, which keeps the MLP's norm and
+            residual as the paper's synthetic experiments do; or `module:Class`.
+        mlp_width: the MLP's hidden width; twice `width` if unset.
+        norm: `rms`, `layer` or `module:Class`.
+        final_norm: the last norm, if it differs.
+        per_layer: for a name in `layers`, the `block`, `mlp`, `norm` or `mlp_width` of its layers.
         norm_epsilon: the ε under the norm's root.
         tied_head: uses the embedding as the head.
         learned_positions: adds an embedding for each of this many positions in a document.
@@ -38,7 +63,7 @@ class ModelConfig:
         init_scale: multiplies every matrix and table as it is drawn. The paper's 0.02 suits a
             width in the thousands; a narrow model can need several times that to start learning.
         dtype: the type to compute in. Weights and the residual stream are float32.
-        mlp_bias: gives the SwiGLU's three projections biases.
+        mlp_bias: gives the MLP's projections biases.
         embedding_scale: multiplies each token's embedding as it enters.
         residual_scale: multiplies each mixer's and MLP's output.
         logit_scale: multiplies the logits.
@@ -48,11 +73,13 @@ class ModelConfig:
     width: int
     layers: tuple[str, ...]
     depth: int | None = None
-    mixers: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
-    mlp: Literal["swiglu", "none", "identity"] = "swiglu"
+    mixers: Mapping[str, Any] = kinds.field("mixer", {})
+    block: Any = kinds.field("block", "pre_norm")
+    mlp: Any = kinds.field("MLP", "swiglu")
     mlp_width: int | None = None
-    norm: Literal["rms", "layer"] = "rms"
-    final_norm: Literal["rms", "layer"] | None = None
+    norm: Any = kinds.field("norm", "rms")
+    final_norm: Any = kinds.field("norm", None)
+    per_layer: Mapping[str, LayerConfig] = dataclasses.field(default_factory=dict, hash=False)
     norm_epsilon: float = 1e-5
     tied_head: bool = True
     learned_positions: int | None = None
@@ -86,15 +113,48 @@ class ModelConfig:
         object.__setattr__(self, "mixers", {**self.mixers, **defaults})
         for mixer in self.mixers.values():
             mixer_for(mixer)
+        _spell_parts(self)
+        if unknown := self.per_layer.keys() - self.mixers.keys():
+            raise UserError(
+                f"per_layer has {min(unknown)!r}, which is no layer's name; use "
+                f"{', '.join(dict.fromkeys(self.layers))}"
+            )
+        given = self.per_layer.items()
+        own = {name: LayerConfig(**x) if isinstance(x, Mapping) else x for name, x in given}
+        object.__setattr__(self, "per_layer", own)
 
     def with_kernels(self, implementation: str) -> "ModelConfig":
-        """The same model, with every mixer that has a choice of back end set to this one."""
-        choice = {"implementation": implementation, "interpret": False}
-        mixers = dict(self.mixers)
-        for name, mixer in self.mixers.items():
-            if all(hasattr(mixer, key) for key in choice):
-                mixers[name] = dataclasses.replace(mixer, **choice)
-        return dataclasses.replace(self, mixers=mixers)
+        """The same model, with every part that has a choice of back end set to this one."""
+        return _with_choice(self, {"implementation": implementation, "interpret": False})
+
+    def layer(self, name: str) -> Layer:
+        """The parts of the layers with that name."""
+        own = self.per_layer.get(name, LayerConfig())
+        return Layer(
+            mixer=self.mixers[name],
+            block=kinds.config_of("block", own.block or self.block),
+            mlp=kinds.config_of("MLP", own.mlp or self.mlp),
+            norm=kinds.config_of("norm", own.norm or self.norm),
+            mlp_width=own.mlp_width or self.mlp_width or 2 * self.width,
+        )
+
+    def parts_around_mixers(self) -> list[Any]:
+        """The configs of the blocks, MLPs and norms that it uses."""
+        layers = map(self.layer, dict.fromkeys(self.layer_names))
+        parts = [part for layer in layers for part in (layer.block, layer.mlp, layer.norm)]
+        return [*parts, kinds.config_of("norm", self.final_norm or self.norm)]
+
+    @property
+    def has_own_parts(self) -> bool:
+        """Whether a block, an MLP or a norm is the user's."""
+        return not all(map(kinds.is_built_in, self.parts_around_mixers()))
+
+    @property
+    def branches(self) -> int:
+        """How many mixers and MLPs add to the residual stream."""
+        layers = {name: self.layer(name) for name in set(self.layer_names)}
+        parts = (part for n in self.layer_names for part in (layers[n].mixer, layers[n].mlp))
+        return sum(kinds.class_for(part).kind != "none" for part in parts)
 
     @property
     def layer_names(self) -> tuple[str, ...]:
@@ -105,3 +165,29 @@ class ModelConfig:
     def repeats(self) -> int:
         """How many layers each mixer has, on average."""
         return len(self.layer_names) // len(set(self.layer_names))
+
+
+def _spell_parts(config: Any) -> None:
+    """Each part in one way: one of ours at its defaults by its kind, and any other as a config."""
+    for field in dataclasses.fields(config):
+        role, given = kinds.role_of(field), getattr(config, field.name)
+        if role in (None, "mixer") or (given is None and field.default is None):
+            continue
+        part = kinds.config_of(role, given)
+        made = kinds.class_for(part)
+        is_usual = kinds.is_ours(made) and part == made.config_class()
+        object.__setattr__(config, field.name, made.kind if is_usual else part)
+
+
+def _with_choice(value: Any, choice: dict[str, Any]) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _with_choice(inner, choice) for name, inner in value.items()}
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return value
+    holding = [
+        f.name for f in dataclasses.fields(value) if kinds.role_of(f) or f.name == "per_layer"
+    ]
+    changes = {name: _with_choice(getattr(value, name), choice) for name in holding}
+    if all(hasattr(value, key) for key in choice):
+        changes |= choice
+    return dataclasses.replace(value, **changes) if changes else value

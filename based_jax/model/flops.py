@@ -1,5 +1,8 @@
 """The arithmetic that a model needs, for rates and floors."""
 
+from flax import nnx
+
+from based_jax.mixers.base import Mixer
 from based_jax.model.weights import Blueprint
 
 
@@ -9,7 +12,7 @@ def forward_flops(blueprint: Blueprint, length: int, *, head: float = 1) -> floa
     `head` is the share of the tokens that need logits.
     """
     matrices = sum(x.size for name, x in blueprint.shapes.items() if name.endswith("kernel"))
-    mixing = sum(block.mixer.mixing_flops(length) for block in blueprint.model.blocks)
+    mixing = sum(block.mixing_flops(length) for block in blueprint.model.blocks)
     return 2 * (matrices + head * blueprint.shapes["embedding"].size) + mixing
 
 
@@ -20,5 +23,5 @@ def training_flops(blueprint: Blueprint, length: int, *, head: float = 1) -> flo
 
 def kernel_flops(blueprint: Blueprint, length: int) -> float:
     """Per token: the part of `forward_flops` that fused kernels can take."""
-    mixers = (block.mixer for block in blueprint.model.blocks)
-    return sum(m.mixing_flops(length) for m in mixers if m.fused)
+    modules = (module for _, module in nnx.iter_modules(blueprint.model))
+    return sum(m.mixing_flops(length) for m in modules if isinstance(m, Mixer) and m.fused)

@@ -11,10 +11,11 @@ from flax import nnx
 
 from based_jax.mixers import Attention, TaylorAttention
 from based_jax.mixers.base import mixer_for, mixer_of_kind
-from based_jax.model.block import Block
+from based_jax.model import stack
 from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import LanguageModel
 from based_jax.model.weights import Blueprint, weights_of
+from based_jax.nn import kinds
 from based_jax.nn.settings import default_of
 from based_jax.system import terminal
 from pallas_kernels.errors import UserError
@@ -51,10 +52,16 @@ def replaced(
 ) -> tuple[LanguageModel, dict[str, list[str]]]:
     """`replace_mixers`, with the layers of each change in place of a warning."""
     config = replaced_config(model.config, replacements)
-    names, mixers = config.layer_names, config.mixers
     weights, changes = weights_of(model), collections.defaultdict(list)
     for index in replacements:
-        old, new = model.blocks[index].mixer, Block(config, mixers[names[index]], rngs=rngs).mixer
+        parts = stack.parts_at(config, index, rngs)
+        block = kinds.class_for(parts.layer.block)(parts.layer.block, parts)
+        old, new = (getattr(one, "mixer", None) for one in (model.blocks[index], block))
+        if old is None or new is None:
+            raise UserError(f"the block of layer {index} has no attribute `mixer` to replace")
+        # A layer that had no mixer had no norm before it either.
+        for name, weight in weights_of(block).items():
+            weights.setdefault(f"blocks.{index}.{name}", weight)
         kept, fresh = weights_of(old), weights_of(new)
         if isinstance(old, Attention) and isinstance(new, TaylorAttention):
             kept["value.kernel"] = _ungrouped(old, kept["value.kernel"])
@@ -70,16 +77,22 @@ def replaced(
 
 
 def replaced_config(model: ModelConfig, replacements: Mapping[int, Any]) -> ModelConfig:
-    names, mixers = list(model.layer_names), dict(model.mixers)
+    """Each layer keeps its block, MLP and norms."""
+    names, mixers, per_layer = list(model.layer_names), dict(model.mixers), dict(model.per_layer)
     for index, mixer in replacements.items():
         if index not in range(len(names)):
             raise UserError(f"there is no layer {index}; they run from 0 to {len(names) - 1}")
         mixer = _inheriting(mixer, model.mixers[names[index]])
+        around = model.per_layer.get(names[index])
         name = mixer_for(mixer).kind.rpartition(":")[2]
-        names[index] = name if mixers.get(name, mixer) == mixer else f"{name}_{index}"
-        mixers[names[index]] = mixer
-    used = {name: mixer for name, mixer in mixers.items() if name in names}
-    return dataclasses.replace(model, layers=tuple(names), depth=None, mixers=used)
+        is_free = name not in mixers or (mixers[name], per_layer.get(name)) == (mixer, around)
+        names[index] = name = name if is_free else f"{name}_{index}"
+        mixers[name] = mixer
+        per_layer |= {name: around} if around else {}
+    mixers, per_layer = ({n: x for n, x in d.items() if n in names} for d in (mixers, per_layer))
+    return dataclasses.replace(
+        model, layers=tuple(names), depth=None, mixers=mixers, per_layer=per_layer
+    )
 
 
 def _inheriting(new: Any, old: Any) -> Any:

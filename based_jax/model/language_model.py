@@ -8,15 +8,16 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from based_jax.model.block import Block
+from based_jax.model import stack
 from based_jax.model.config import ModelConfig
 from based_jax.model.positions import LearnedPositions
-from based_jax.nn.axes import constrain, shard_count
+from based_jax.nn.axes import shard_count
 from based_jax.nn.explicit import on_any_mesh
-from based_jax.nn.layers import NORMS, Dense, dropout, normal, parameter, precision_for, scaled
+from based_jax.nn.layers import Dense, dropout, normal, parameter, precision_for, scaled
+from based_jax.nn.recurrence import token_mean
 from based_jax.system.compiling import shared
 from based_jax.system.token_ids import unknown_token
-from pallas_kernels.core.segments import check_segment_ids, move_padding, permute
+from pallas_kernels.core.segments import PADDING, check_segment_ids, move_padding, permute
 from pallas_kernels.errors import UserError
 
 Remat = Literal["none", "matmuls", "full"]
@@ -41,15 +42,16 @@ class LanguageModel(nnx.Module):
         origin: its tokenizer and how it reads text, if `load` or `train` gave it. Copies keep it.
     """
 
+    # Whether `hidden` records `sizes`: the root mean square of the stream before and after layers.
+    watched = False
+
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
         self.origin: Hashable = None
         table = normal(rngs, (config.vocab_size, config.width))
         self.embedding = parameter(table, ("vocab", "embed"), decayed=False)
-        self.blocks = nnx.List(
-            [Block(config, config.mixers[name], rngs=rngs) for name in config.layer_names]
-        )
-        self.final_norm = NORMS[config.final_norm or config.norm](config.width, config.norm_epsilon)
+        self.blocks = stack.make_blocks(config, rngs)
+        self.final_norm = stack.make_final_norm(config, rngs)
         self.head = (
             None if config.tied_head else parameter(normal(rngs, table.shape), ("vocab", "embed"))
         )
@@ -63,7 +65,7 @@ class LanguageModel(nnx.Module):
 
     def init_state(self, batch_size: int, max_length: int | None = None) -> State:
         """The state before any token. `max_length` matters only to mixers whose state grows."""
-        layers = tuple(block.mixer.init_state(batch_size, max_length) for block in self.blocks)
+        layers = tuple(block.init_state(batch_size, max_length) for block in self.blocks)
         return State(layers, self.positions and self.positions.init_state(batch_size))
 
     def __call__(
@@ -99,7 +101,7 @@ class LanguageModel(nnx.Module):
         tokens, ids, target = self._arranged(jnp.asarray(tokens), segment_ids)
         h, positions = embedded(self, tokens, None if state is None else state.positions, ids)
         h = dropout(h, self.config.embedding_dropout, dropout_key, len(self.blocks))
-        run: Any = Block.__call__
+        run: Any = stack.run_block
         if remat != "none":
             run = jax.checkpoint(run, policy=_KEPT_FOR_BACKWARD[remat])
         if jit_blocks:
@@ -107,13 +109,18 @@ class LanguageModel(nnx.Module):
             # A call copies the cache that it updates, which one token's work cannot repay.
             stepping = state is not None and tokens.shape[1] == 1
             run = shared(run, 1 if stepping else self.config.repeats) if traced else jax.jit(run)
-        states = []
-        for index, block in enumerate(self.blocks):
-            h = constrain(h, "batch", "time", None)
-            key = None if dropout_key is None else jax.random.fold_in(dropout_key, index)
-            h, block_state = run(block, h, None if state is None else state.layers[index], ids, key)
+        layers = None if state is None else state.layers
+        outputs, states = [h], []
+        for h, block_state, _ in stack.through(
+            self.blocks, outputs[0], layers, ids, dropout_key, run
+        ):
+            outputs = [*outputs, h] if self.watched else [h]
             states.append(block_state)
-        features = permute(features_of(self, h), target)
+        if self.watched:
+            documents = None if ids is None else jnp.where(getattr(ids, "ids", ids), 0, PADDING)
+            squares = [token_mean(jnp.square(h).mean(axis=-1), documents) for h in outputs]
+            self.sizes = nnx.Intermediate(jnp.sqrt(jnp.stack(squares)), sown=True)
+        features = permute(features_of(self, outputs[-1]), target)
         return features, None if state is None else State(tuple(states), positions)
 
     @on_any_mesh
@@ -166,7 +173,7 @@ def embedded(
 
 def features_of(model: LanguageModel, h: jax.Array) -> jax.Array:
     """What the head reads, from what the last block gives."""
-    return scaled(model.final_norm(h), model.config.logit_scale)
+    return scaled(stack.normalised(model.final_norm, h), model.config.logit_scale)
 
 
 def matrices_of(model: LanguageModel) -> list[tuple[nnx.Param, Any]]:

@@ -83,7 +83,7 @@ class Adapted(Blueprint):
         """The same function, for training. No gradient the size of a `Dense` is then formed."""
         nodes = {".".join(map(str, (*path, "kernel"))): n for path, n in nnx.iter_graph(self.model)}
         apart = [name for name in self.targets if type(nodes.get(name)) is Dense]
-        model = super().build(self._merged(weights, [n for n in self.targets if n not in apart]))
+        model = self._filled(self._merged(weights, [n for n in self.targets if n not in apart]))
         for path, dense in list(nnx.iter_graph(model)) if apart else ():
             if (name := ".".join(map(str, (*path, "kernel")))) in apart:
                 dense.__class__ = _DenseWithAdapter

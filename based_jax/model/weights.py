@@ -10,9 +10,10 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 from based_jax.model.config import ModelConfig
-from based_jax.model.language_model import LanguageModel
+from based_jax.model.language_model import LanguageModel, State
 from based_jax.nn.axes import partition
 from based_jax.nn.layers import Dense
+from based_jax.nn.variables import is_sown, without_arrays
 from based_jax.system.memory import tree_bytes
 from pallas_kernels.errors import UserError
 
@@ -20,11 +21,12 @@ Weights = dict[str, jax.Array]
 
 
 def variables_of(module: nnx.Module) -> dict[str, nnx.Variable]:
-    """Every array with its metadata, under a name such as `blocks.0.mixer.query.kernel`."""
+    """Every stored array with its metadata, under a name such as `blocks.0.mixer.query.kernel`."""
     flat = nnx.to_flat_state(nnx.state(module))
     return {
         ".".join(map(str, path)): leaf if isinstance(leaf, nnx.Variable) else nnx.Variable(leaf)
         for path, leaf in flat
+        if not is_sown(leaf)
     }
 
 
@@ -68,7 +70,7 @@ class Blueprint:
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
-        self.model = nnx.eval_shape(lambda: _checked(LanguageModel(config, rngs=nnx.Rngs(0))))
+        self.model = without_arrays(lambda: _checked(LanguageModel(config, rngs=nnx.Rngs(0))))
         self.variables = variables_of(self.model)
         self.shapes: dict[str, Any] = weights_of(self.model)
 
@@ -106,9 +108,15 @@ class Blueprint:
     def parameters(self) -> int:
         return sum(self.shapes[name].size for name in self.learned)
 
+    def state_shapes(self, length: int) -> State:
+        """Those of one sequence's state. An empty state may be made of weights."""
+        return jax.eval_shape(
+            lambda weights: self.build(weights).init_state(1, length), self.shapes
+        )
+
     def state_bytes(self, length: int) -> list[int]:
         """The arrays that decoding carries for one sequence: each layer's, then the rest."""
-        state = jax.eval_shape(lambda: self.model.init_state(1, length))
+        state = self.state_shapes(length)
         return [tree_bytes(part) for part in (*state.layers, state.positions)]
 
     def shardings(self, mesh: Mesh) -> dict[str, NamedSharding]:
@@ -136,6 +144,12 @@ class Blueprint:
         return weights_of(LanguageModel(self.config, rngs=nnx.Rngs(key)))
 
     def build(self, weights: Mapping[str, Any]) -> LanguageModel:
+        """With any of Flax's own layers, such as `nnx.Dropout`, in their mode for evaluation."""
+        model = self._filled(weights)
+        model.eval()
+        return model
+
+    def _filled(self, weights: Mapping[str, Any]) -> LanguageModel:
         graph, state = nnx.split(self.model)
         filled = []
         for path, leaf in nnx.to_flat_state(state):

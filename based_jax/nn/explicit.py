@@ -13,6 +13,7 @@ import jax
 from flax import nnx
 from jax.sharding import AxisType, PartitionSpec
 
+from based_jax.nn import variables
 from based_jax.nn.axes import rules_following
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -61,13 +62,15 @@ def _handed_over(method: Callable, module: nnx.Module, arguments: dict, first: s
 
 
 def _keep_changes(module: nnx.Module, before: nnx.State, twin: nnx.Module) -> None:
-    """Copies back the variables that the call set on `twin`, such as running statistics."""
-    old, own = (dict(nnx.to_flat_state(state)) for state in (before, nnx.state(module)))
-    for path, variable in nnx.to_flat_state(nnx.state(twin)):
-        if path not in old or not isinstance(variable, nnx.Variable):
-            continue
-        if (value := variable.get_value()) is not old[path].get_value():
-            own[path].set_value(jax.tree.map(_laid_out_as, value, own[path].get_value()))
+    """Copies back what the call set on `twin`, such as running statistics, laid out as it was."""
+    own, changes = variables.by_path(module), variables.changes(before, twin)
+    for path, variable in changes.items():
+        value, old = variable.get_value(), own[path].get_value() if path in own else None
+        if len({jax.tree.structure(x) for x in (value, old)}) == 1:
+            changes[path] = variable.replace(jax.tree.map(_laid_out_as, value, old))
+        else:
+            changes[path] = variable.replace(jax.tree.map(_released, value))
+    variables.write(module, changes)
 
 
 def _spec(x: Any) -> tuple:

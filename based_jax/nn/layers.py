@@ -1,6 +1,6 @@
 """Position-wise layers. Weights are float32 and carry their logical axes as metadata."""
 
-import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,24 @@ def parameter(value: jax.Array, axes: Axes = (), *, decayed: bool = True) -> nnx
             f"the axes {axes!r} do not suit a weight of shape {value.shape}; "
             f"give each dimension None or one of {', '.join(RULES)}"
         )
-    return nnx.Param(value.astype(jnp.float32), axes=tuple(axes), decayed=decayed)
+    marks: dict[str, Any] = {"axes": tuple(axes), "decayed": decayed}
+    if any(axes):  # For `get_partition_spec`. Flax must not look for these names in a mesh.
+        marks |= {"out_sharding": tuple(axes), **_ForLinen.MARKS}
+    return nnx.Param(value.astype(jnp.float32), **marks)
+
+
+class _ForLinen:
+    """Flax's bridge would drop `eager_sharding`, unless a weight names a type to box it."""
+
+    MARKS: dict[str, Any]
+
+    @classmethod
+    def from_nnx_metadata(cls, metadata: dict[str, Any]) -> Any:
+        marks = metadata | cls.MARKS
+        return nnx.bridge.NNXMeta(nnx.Param, marks.pop("value"), marks)
+
+
+_ForLinen.MARKS = {"eager_sharding": False, "linen_meta_type": _ForLinen}
 
 
 def constant(value: jax.Array) -> nnx.Param:
@@ -127,9 +144,6 @@ class LayerNorm(RMSNorm):
         return super().__call__(x - x.mean(-1, keepdims=True, dtype=jnp.float32)) + self.bias[...]
 
 
-NORMS = {"rms": RMSNorm, "layer": LayerNorm}
-
-
 def dropout(x: jax.Array, rate: float, key: jax.Array | None, site: int) -> jax.Array:
     """Does nothing without a key. Each `site` draws its own mask from it."""
     if key is None or not rate:
@@ -147,28 +161,6 @@ def scaled(x: jax.Array, factor: float) -> jax.Array:
 def silu_gated(value: jax.Array, gate: jax.Array) -> jax.Array:
     """value ⊙ SiLU(gate). The backward pass makes the SiLU again, which beats storing it."""
     return value * jax.nn.silu(gate)
-
-
-class SwiGLU(nnx.Module):
-    """out(value(x) ⊙ SiLU(gate(x)))."""
-
-    def __init__(
-        self,
-        width: int,
-        hidden: int,
-        *,
-        bias: bool,
-        output_std: float,
-        dtype: DTypeLike,
-        rngs: nnx.Rngs,
-    ) -> None:
-        dense = functools.partial(Dense, bias=bias, dtype=dtype, rngs=rngs)
-        self.value = dense(width, hidden, ("embed", "hidden"))
-        self.gate = dense(width, hidden, ("embed", "hidden"))
-        self.out = dense(hidden, width, ("hidden", "embed"), std=output_std)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.out(silu_gated(self.value(x), self.gate(x)))
 
 
 def split_heads(x: jax.Array, heads: int) -> jax.Array:

@@ -6,6 +6,7 @@ from typing import Any
 from flax import nnx
 from jax.typing import DTypeLike
 
+from based_jax.nn import kinds
 from based_jax.nn.layers import Dense
 from based_jax.nn.short_conv import ShortConv
 
@@ -43,3 +44,10 @@ class Parts:
     def conv(self, channels: int, taps: int, *, bias: bool = False) -> ShortConv:
         """A causal filter over `taps` tokens, for each channel alone."""
         return ShortConv(channels, taps, bias=bias, dtype=self.dtype, rngs=self.rngs)
+
+    def mixer(self, config: Any) -> Any:
+        """Another mixer, from its config."""
+        make = kinds.class_for(config, "mixer")
+        return make(
+            self.width, config, dtype=self.dtype, output_std=self.output_std, rngs=self.rngs
+        )

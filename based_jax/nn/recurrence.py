@@ -133,6 +133,13 @@ def positions(
     return segments.positions(numbered(documents, x.shape[1]), count)
 
 
+def token_mean(values: jax.Array, documents: jax.Array | None) -> jax.Array:
+    """The mean of `values` [batch, time, ...] over the tokens that are not padding, in float32."""
+    real = jnp.broadcast_to(numbered(documents, values.shape[1]) != PADDING, values.shape[:2])
+    total = segments.zero_padding(values, documents).sum(axis=(0, 1), dtype=jnp.float32)
+    return total / jnp.maximum(real.sum(), 1)
+
+
 def numbered(documents: jax.Array | None, length: int) -> jax.Array:
     """`documents`, spelt out as one row if it is None."""
     return jnp.zeros((1, length), jnp.int32) if documents is None else documents

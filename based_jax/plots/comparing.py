@@ -12,7 +12,7 @@ from etils import epath
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
-from based_jax.plots import style, sweeps
+from based_jax.plots import layers, style, sweeps
 from based_jax.runs import metrics, migrations, summary
 from based_jax.runs.metrics import METRICS
 from based_jax.runs.rows import ROWS, Row, RowFolder, read_rows
@@ -55,7 +55,8 @@ def plot(
     drawn = []
     with style.panels(target, len(chart.ys), columns=2) as grid:
         for axes, name in zip(grid, chart.ys, strict=True):
-            axes.set(xlabel=terminal.printable(chart.x), ylabel=terminal.printable(name))
+            label = f"{name} (root mean square)" if name in layers.SIZES else name
+            axes.set(xlabel=terminal.printable(chart.x), ylabel=terminal.printable(label))
             lines = chart.draw(axes, name)
             if not any(lines.values()):
                 raise UserError(f"no row has both {chart.x} and {name}; choose another --x or --y")
@@ -72,7 +73,7 @@ def plot(
 
 
 class _Runs:
-    """A line for each run's metrics."""
+    """A line for each run's metrics, or for each layer of one run's diagnostics."""
 
     def __init__(
         self, runs: Mapping[str, list[Row]], x: str | None, ys: Sequence[str], by: Sequence[str]
@@ -81,11 +82,23 @@ class _Runs:
             raise UserError("--by groups a sweep's points, but each run is one line; drop it")
         rows = [row for run in runs.values() for row in run]
         known = dict.fromkeys(key for row in rows for key in row if _is_number(row[key]))
+        plain = [key for key in known if not metrics.DIAGNOSTIC.fullmatch(key)]
         self.runs = runs
-        self.x = _choice(x or "step", known, "--x")
-        self.ys = [_choice(y, known, "--y") for y in ys or ["loss"]]
+        self.by_layer = [name for name in layers.figures(rows) if name not in known]
+        self.x = _choice(x or "step", known, "--x", plain)
+        if len(runs) > 1 and (name := next((y for y in ys if y in self.by_layer), None)):
+            raise UserError(
+                f"{name} has a line for each layer; give one run, or one layer as in "
+                f"--y=blocks.0.{name}"
+            )
+        ys = ys or ["loss", *self.by_layer * (len(runs) == 1)]
+        offered = [*plain, *self.by_layer]
+        self.ys = [_choice(y, [*known, *self.by_layer], "--y", offered) for y in ys]
 
     def draw(self, axes: Axes, y: str) -> Points:
+        if y in self.by_layer:
+            (rows,) = self.runs.values()
+            return layers.draw(axes, rows, self.x, y, layers.depth_of(rows))
         lines = {
             name: [(row[self.x], row[y]) for row in run if _is_number(row.get(self.x), row.get(y))]
             for name, run in self.runs.items()
@@ -242,7 +255,7 @@ def _choice(key: str, known: Collection[str], flag: str, offered: Collection[str
     listed = list(dict.fromkeys([*close, *(offered or known)]))
     if len(listed) > MOST_LISTED:
         listed[MOST_LISTED:] = ["..."]
-    if offered:
+    if offered and any(name.startswith("model.") for name in known):
         listed.append("or any config key")
     raise UserError(f"{flag} cannot be {key!r}; use one of {', '.join(listed)}")
 
@@ -255,6 +268,8 @@ def _scale(axes: Axes, x: str, y: str, lines: Points, log: str, is_sweep: bool) 
     ratio = 4 if x in _SPREAD_WIDELY else 8
     if log == "auto" and is_sweep and numeric and 0 < ratio * places[0] <= places[-1]:
         logarithmic = "x"
+    if log == "auto" and y in layers.SIZES and any(height > 0 for _, height in points):
+        logarithmic = "y"
     shown: dict[Literal["x", "y"], tuple[str, list]] = {
         "x": (x, places),
         "y": (y, [height for _, height in points]),

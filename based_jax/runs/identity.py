@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from based_jax.config.loading import to_fields, with_settings
-from based_jax.mixers.base import mixer_for
+from based_jax.model.config import LayerConfig, ModelConfig
+from based_jax.nn import kinds
 from based_jax.nn.settings import Affects, affects, default_of
 from based_jax.system import storage
 from based_jax.tasks.base import Task
@@ -32,6 +33,7 @@ TOLERANCE, TOLERANCE_16_BIT = 1e-4, 2e-2
 # The keys that say where each of the contents lies.
 _PLACES = {
     "data": ["data.train"],
+    "task": ["task.kind"],
     "validation": ["data.eval"],
     "test": ["data.test"],
     "tokenizer": ["data.tokenizer"],
@@ -43,6 +45,8 @@ _PLACES = {
     "distill.step": ["distill.teacher", "distill.step"],
 }
 _SECTION = "set"
+# Stands for the names in a section whose keys the user chooses.
+_NAMES = "*"
 
 
 class Setting(NamedTuple):
@@ -137,10 +141,11 @@ def with_stored_defaults(config: C, records: Sequence[Record]) -> C:
 
 def flattened(fields: Fields, prefix: str = "") -> Fields:
     """By dotted keys. A section has a key of its own, by which it differs from none."""
-    values = {}
+    values: Fields = {}
     for name, value in fields.items():
         if isinstance(value, dict):
             values[f"{prefix}{name}"] = _SECTION
+            values[f"{prefix}{name}.{_NAMES}"] = sorted(value)
             values |= flattened(value, f"{prefix}{name}.")
         else:
             values[f"{prefix}{name}"] = value
@@ -156,16 +161,21 @@ def _settings(config: Any, prefix: str, most: Affects) -> Iterator[tuple[str, Se
         value = getattr(config, field.name)
         level = min(most, affects(field))
         if dataclasses.is_dataclass(value):
-            yield key, Setting(_SECTION, None, level)
-            yield from _settings(value, f"{key}.", level)
+            yield key, Setting(_SECTION, field.default if kinds.role_of(field) else None, level)
+            yield from _of_section(value, key, level, is_part=bool(kinds.role_of(field)))
+        elif isinstance(config, ModelConfig) and isinstance(value, Mapping):
+            for name in dict.fromkeys(config.layer_names):  # The others change nothing.
+                section = value.get(name, LayerConfig())
+                yield from _of_section(section, f"{key}.{name}", level, bool(kinds.role_of(field)))
         elif isinstance(value, Mapping):
-            for name in dict.fromkeys(config.layer_names):
-                kind = mixer_for(value[name]).kind
-                yield (
-                    f"{key}.{name}.kind",
-                    Setting(kind, dataclasses.MISSING, level),
-                )
-                yield from _settings(value[name], f"{key}.{name}.", level)
+            yield f"{key}.{_NAMES}", Setting(sorted(map(str, value)), [], level)
+            for name, inner in value.items():
+                if dataclasses.is_dataclass(inner):
+                    yield from _of_section(
+                        inner, f"{key}.{name}", level, bool(kinds.role_of(field))
+                    )
+                else:
+                    yield f"{key}.{name}", Setting(_plain(inner), dataclasses.MISSING, level)
         else:
             default = default_of(field)
             default = default if default is dataclasses.MISSING else _plain(to_fields(default))
@@ -174,22 +184,30 @@ def _settings(config: Any, prefix: str, most: Affects) -> Iterator[tuple[str, Se
             yield key, Setting(_plain(to_fields(value)), default, level, owner)
 
 
+def _of_section(
+    config: Any, key: str, most: Affects, is_part: bool
+) -> Iterator[tuple[str, Setting]]:
+    if is_part:
+        yield f"{key}.kind", Setting(kinds.class_for(config).kind, dataclasses.MISSING, most)
+    yield from _settings(config, f"{key}.", most)
+
+
 def _plain(value: Any) -> Any:
     """As it will be once it has been stored and read back."""
     return json.loads(json.dumps(storage.finite(value), default=str))
 
 
 def _kind(kind: Any, exactly: bool) -> Any:
-    """A user's mixer is known by its probe, so that it can move. A script may be renamed."""
+    """A user's class is known by its probe, so that it can move. A script may be renamed."""
     if ":" not in str(kind):
         return kind
-    return re.sub(r".*\.py:", "__main__:", kind) if exactly else "a mixer of your own"
+    return re.sub(r".*\.py:", "__main__:", kind) if exactly else "a class of your own"
 
 
 def _keys_of(name: str) -> list[str]:
     if mixer := re.fullmatch(r"(?:mixer|initialiser of) (.*?)(@\w+)?", name):
         return [f"model.mixers.{mixer[1]}.kind"]
-    return _PLACES.get(name.partition("'s ")[0], [])
+    return _PLACES.get(name.partition("'s ")[0].partition("@")[0], [])
 
 
 def _same_place(key: str, then: Any, now: Any) -> bool:

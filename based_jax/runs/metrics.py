@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from typing import Any
 
 from etils import epath
@@ -10,6 +11,8 @@ from pallas_kernels.errors import UserError
 
 METRICS = "metrics.jsonl"
 Row = dict[str, Any]
+DIAGNOSTIC = re.compile(r"(blocks\.\d+|embedding|positions|final_norm|head)\.(.+)")
+"""A key that `train.diagnostics_every` adds: a part of the model, and a figure of it."""
 
 
 def read_rows(path: epath.Path) -> list[Row]:

@@ -28,6 +28,7 @@ _WRITTEN_BESIDE = (
     ("results.json", "evaluation", _EVALUATION),
     ("results.json", "results", "*.png table?.md splits.bed"),
 )
+_STEP_OF_ONE = {"decay_step": 1.0}
 _SIGNED_PLOT = b"tEXtSoftware\0based-jax"
 
 
@@ -50,6 +51,7 @@ def run(manifest: Fields, config: Fields, folder: epath.Path) -> Fields:
 
 def export(manifest: Fields) -> Fields:
     """An export's config.json at version 2."""
+    manifest = manifest | {"model": model(manifest.get("model"))}
     if manifest["format_version"] > 1:
         return manifest
     longest = {key: manifest[key] for key in manifest.keys() & {"max_position_embeddings"}}
@@ -57,6 +59,22 @@ def export(manifest: Fields) -> Fields:
     if isinstance(data, dict) and data.get("classes"):  # It was trained with no start token.
         data = data | {"start_token": False}
     return manifest | {"data": data, "said": {"config": longest} if longest else None}
+
+
+def model(fields: Any) -> Any:
+    """A stored model's section, whose Taylor decays lie as far apart as when it was trained."""
+    if not isinstance(fields, dict) or not isinstance(mixers := fields.get("mixers"), dict):
+        return fields
+    return fields | {
+        "mixers": {n: _STEP_OF_ONE | m if _decays(m) else m for n, m in mixers.items()}
+    }
+
+
+def _decays(mixer: Any) -> bool:
+    """With sixteen heads, today's default is that step."""
+    if not isinstance(mixer, dict) or "decay_exponent" not in mixer:
+        return False
+    return bool(mixer.get("decay")) and mixer.get("heads") != 16
 
 
 def row(stored: Fields) -> Fields:
@@ -128,14 +146,19 @@ def _record(config: Fields, contents: Fields) -> Fields:
     train_defaults = {}
     if any(":" in str(mixer.get("kind")) for mixer in mixers.values()):
         train_defaults["require_causal"] = False
+        train_defaults["update_variables"] = False
     if train.get("init_from") or train.get("branch_from") or config.get("lora"):
         train_defaults["strict_init"] = False
     data_defaults = {"strict": False} if data.get("train") or data.get("eval") else {}
     if not config.get("task"):
         data_defaults["start_token"] = False
+    defaults: Fields = {"TrainConfig": train_defaults, "DataConfig": data_defaults}
+    if any(map(_decays, mixers.values())):
+        config = config | {"model": model(config["model"])}
+        defaults["TaylorConfig"] = dict(_STEP_OF_ONE)
     return {
         "config": config | {"train": train_defaults | train, "data": data_defaults | data},
-        "defaults": {"TrainConfig": train_defaults, "DataConfig": data_defaults},
+        "defaults": defaults,
         "contents": contents,
     }
 

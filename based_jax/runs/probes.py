@@ -1,4 +1,4 @@
-"""A user's own mixers, optimiser and objective are known by their values on fixed inputs.
+"""A user's own layers, optimiser and objective are known by their values on fixed inputs.
 
 So comments, names, the mesh and library versions change nothing, and an edit counts wherever it
 is made. The inputs come from an integer hash, which no release of JAX can alter.
@@ -22,13 +22,14 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from based_jax.mixers.base import is_built_in, mixer_for
 from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import LanguageModel
 from based_jax.model.weights import weights_of
+from based_jax.nn import kinds, variables
 from based_jax.nn.parts import Parts
 from based_jax.nn.settings import Affects
 from based_jax.runs.identity import Contents, Fields, Work, probes_agree
+from based_jax.testing.subject import new_subject, small_subject
 from pallas_kernels.core.settings import probing
 
 PROJECTIONS = 4
@@ -41,21 +42,28 @@ _NOT_THE_USERS = (
 _PROCESS = uuid.uuid4().hex
 
 
-def of_mixers(model: ModelConfig, length: int) -> Contents:
-    """The outputs and gradients of each that is the user's own, and how it draws its weights."""
+def of_layers(model: ModelConfig, length: int) -> Contents:
+    """The outputs and gradients of the parts that are the user's, and how they draw weights."""
     found = {}
     model = model.with_kernels("auto")
     for name in dict.fromkeys(model.layer_names):
-        if not is_built_in(config := model.mixers[name]):
+        if not kinds.is_built_in(config := model.mixers[name]):
             behaviour, initialiser = _of_mixer(config, model.width, min(length, LONGEST))
             found[f"mixer {name}"] = behaviour
             found[f"initialiser of {name}@{_generator()}"] = initialiser
+    if model.has_own_parts:  # They may work together, so all are run, at a width that costs little.
+        with probing():
+            width = small_subject(model, SHORT, model.width).width
+        behaviour, initialiser = _of_mixer(model, width, min(length, SHORT))
+        found["block, MLP or norm"] = behaviour
+        found[f"initialiser of the blocks@{_generator()}"] = initialiser
     return found
 
 
-def of_trained_mixers(model: ModelConfig) -> Contents:
-    """`of_mixers` for a model that has its weights, so that how they are drawn does not count."""
-    return {key: found for key, found in of_mixers(model, SHORT).items() if key.startswith("mixer")}
+def of_trained_layers(model: ModelConfig) -> Contents:
+    """`of_layers` for a model that has its weights, so that how they are drawn does not count."""
+    found = of_layers(model, SHORT)
+    return {key: probe for key, probe in found.items() if not key.startswith("initialiser")}
 
 
 def of_input_model(model: ModelConfig, name: str) -> Contents:
@@ -65,7 +73,7 @@ def of_input_model(model: ModelConfig, name: str) -> Contents:
         for key, found in Work(model).settings.items()
         if found.affects is Affects.MODEL and ":" not in str(found.value)  # A class may move.
     }
-    code = {f"{name}'s {key}": found for key, found in of_trained_mixers(model).items()}
+    code = {f"{name}'s {key}": found for key, found in of_trained_layers(model).items()}
     return {f"{name}'s settings": settings, **code}
 
 
@@ -90,12 +98,14 @@ def _of_mixer(config: Any, width: int, length: int) -> tuple[Fields, Fields]:
         found = [mixer(x[:1])[0]]
         with contextlib.suppress(Exception):  # One that refuses ids can still train without them.
             found.append(mixer(x, segment_ids=jnp.asarray(ids))[0])
-        return jnp.concatenate(found)
+        loss = variables.sown_loss(mixer)
+        # Scaled up, since a loss is often sown with a small weight.
+        return jnp.concatenate(found) + (0 if loss is None else jnp.arcsinh(100 * loss))
 
     def drawn_and_tried(x: jax.Array) -> tuple[list[jax.Array], jax.Array, Any]:
-        mixer = mixer_for(config)(width, config, dtype=jnp.float32, rngs=nnx.Rngs(0))
+        mixer = new_subject(config, width, "float32", nnx.Rngs(0))
         drawn = [array for array in weights_of(mixer).values() if _is_float(array)]
-        for index, (_, variable) in enumerate(nnx.iter_graph(mixer)):
+        for index, (_, variable) in enumerate(variables.by_path(mixer).items()):
             if isinstance(variable, nnx.Param):
                 like = variable.get_value()
                 variable.set_value(weight(like.shape, like.dtype, None, index))
@@ -120,7 +130,12 @@ def probe(rows: list[np.ndarray], mesh: Mesh | None = None) -> Fields:
 
 def compiled(function: Callable[..., Any], *args: Any, **options: Any) -> tuple[Any, Fields]:
     """With XLA's kernels and full precision, and with what a probe notes of the code."""
-    with probing(), jax.default_matmul_precision("highest"), _files_that_run() as files:
+    with (
+        probing(),
+        jax.default_matmul_precision("highest"),
+        variables.sowing_quietly(),
+        _files_that_run() as files,
+    ):
         traced = jax.jit(function, **options).trace(*args)
     sources = {_digest(_PROCESS + file): _source_digest(file) for file in sorted(files)}
     return traced.lower().compile(), {"16_bit": "f16[" in str(traced.jaxpr), "sources": sources}

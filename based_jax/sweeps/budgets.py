@@ -1,21 +1,22 @@
 """Sizes each model of a sweep to a budget of state or of parameters, by turning one key."""
 
 import dataclasses
+import functools
 import typing
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
-
-import jax
-import jax.numpy as jnp
 
 from based_jax.config.schema import Config
 from based_jax.data.task_data import TaskData
-from based_jax.mixers.base import is_built_in, mixer_for
+from based_jax.mixers import ParallelConfig
+from based_jax.mixers.base import mixer_for
 from based_jax.model.config import ModelConfig
 from based_jax.model.weights import Blueprint
+from based_jax.nn import kinds
 from based_jax.runs.summary import BUDGET_LABELS
 from based_jax.sweeps.runner import Point
 from based_jax.sweeps.search import nearest_size
+from based_jax.testing.subject import Subject
 from pallas_kernels.core.settings import probing
 from pallas_kernels.errors import UserError
 
@@ -24,23 +25,36 @@ FLAGS = {"state_bytes": "--state_key", "parameters": "--parameters_key"}
 
 
 class Key(NamedTuple):
-    """A whole-number field of one of a model's mixers, or with no mixer, of the model."""
+    """A whole-number field of the model, or of its part at `path`, such as `mixers.taylor`."""
 
-    mixer: str | None
+    path: tuple[str, ...]
     field: str
 
     def __str__(self) -> str:
-        return "model." + (f"mixers.{self.mixer}.{self.field}" if self.mixer else self.field)
+        return ".".join(["model", *self.path, self.field])
 
     def value(self, model: ModelConfig) -> int | None:
-        return getattr(model.mixers[self.mixer] if self.mixer else model, self.field)
+        return _inside(functools.reduce(_inside, self.path, model), self.field)
 
     def set(self, model: ModelConfig, size: int) -> ModelConfig:
-        change: dict[str, Any] = {self.field: size}
-        if self.mixer:
-            mixer = dataclasses.replace(model.mixers[self.mixer], **change)
-            change = {"mixers": {**model.mixers, self.mixer: mixer}}
-        return dataclasses.replace(model, **change)
+        return _replaced(model, [*self.path, self.field], size)
+
+
+WIDTH, MLP_WIDTH = Key((), "width"), Key((), "mlp_width")
+
+
+def _inside(section: Any, key: str) -> Any:
+    return section[key] if isinstance(section, Mapping) else getattr(section, key)
+
+
+def _replaced(section: Any, keys: list[str], size: int) -> Any:
+    key, *rest = keys
+    change = {key: _replaced(_inside(section, key), rest, size) if rest else size}
+    return (
+        {**section, **change}
+        if isinstance(section, Mapping)
+        else dataclasses.replace(section, **change)
+    )
 
 
 def sized(
@@ -85,9 +99,9 @@ def _fitted(point: Point, what: str, target: int, key: Key, named: bool) -> Poin
     model = _turned(config.model, key, measure, target)
     fit: dict[str, Any] = {"budget": target, "key": str(key), "size": key.value(model)}
     coarse = abs(measure(model) / target - 1) > WORTH_TRIMMING
-    if coarse and key == (None, "width") and not named and _has_free_mlp(point):
+    if coarse and key == WIDTH and not named and _has_free_mlp(point):
         # Heads must divide the width, so it moves in long steps. The MLP takes up the rest.
-        trimmed = _turned(model, Key(None, "mlp_width"), measure, target)
+        trimmed = _turned(model, MLP_WIDTH, measure, target)
         if 0.5 <= (trimmed.mlp_width or 0) / (model.mlp_width or 2 * model.width) <= 2:
             model, fit["mlp_width"] = trimmed, trimmed.mlp_width
     config = dataclasses.replace(config, model=model)
@@ -106,7 +120,7 @@ def _turned(model: ModelConfig, key: Key, measure: Any, target: int) -> ModelCon
     def at(size: int) -> int | None:
         try:
             resized = key.set(model, size)
-            _trace_own_mixers(resized)
+            _trace_own_parts(resized)
             return measure(resized)
         except Exception:  # A user's mixer may refuse a size in any way.
             return None
@@ -115,19 +129,18 @@ def _turned(model: ModelConfig, key: Key, measure: Any, target: int) -> ModelCon
     start = key.value(model) or (2 * model.width if key.field == "mlp_width" else 16)
     size = nearest_size(at, target, start)
     if size is None:
-        _trace_own_mixers(model)
+        _trace_own_parts(model)
         raise UserError(f"the model runs at no value of {key}; name another key to turn")
     return key.set(model, size)
 
 
-def _trace_own_mixers(model: ModelConfig) -> None:
+def _trace_own_parts(model: ModelConfig) -> None:
     """Ours refuse a bad size when they are built. Another may do so only when it is called."""
-    for name in set(model.layer_names):
-        if not is_built_in(model.mixers[name]):
-            mixer = Blueprint(dataclasses.replace(model, layers=(name,), depth=None)).model
-            x = jax.ShapeDtypeStruct((1, 2, model.width), jnp.float32)
-            with probing():
-                jax.eval_shape(lambda mixer, x: mixer(x), mixer.blocks[0].mixer, x)
+    if model.has_own_parts or not all(
+        kinds.is_built_in(model.mixers[n]) for n in model.layer_names
+    ):
+        with probing():
+            Subject(model, model.width).trace(1, 2)
 
 
 def _measure(config: Config, what: str) -> Any:
@@ -142,19 +155,23 @@ def _default_key(point: Point, what: str) -> Key:
     model = point.config.model
     if what == "parameters":
         if not point.budgets:
-            return Key(None, "width")
+            return WIDTH
         if _has_free_mlp(point):
-            return Key(None, "mlp_width")  # The width would move the state again.
+            return MLP_WIDTH  # The width would move the state again.
         raise UserError(f"with two budgets and no MLP to resize, give {FLAGS[what]}")
-    name = _by_priority(model)[0]
-    if field := mixer_for(model.mixers[name]).state_key_for(model.mixers[name]):
-        return Key(name, field)
-    keys = [key for key in _all_keys(model) if key.mixer == name]
+    own = [key for key in _all_keys(model) if key.path and "mixers" not in key.path]
+    keys = [key for key in own if _moves_state(point.config, key)]
+    name = "its block"
+    if not keys:
+        path, mixer = _by_priority(model)[0]
+        if field := mixer_for(mixer).state_key_for(mixer):
+            return Key(path, field)
+        name, keys = path[-1], [key for key in _all_keys(model) if key.path == path]
     if len(keys) > 1:
         keys = [key for key in keys if _moves_state(point.config, key)]
     if len(keys) == 1:
         return keys[0]
-    options = [f"{name}.{key.field}" for key in keys] + ["model.width"]
+    options = [f"{key.path[-1]}.{key.field}" for key in keys] + ["model.width"]
     raise UserError(
         f"it is not plain which key sets the state of {name}; "
         f"give {FLAGS[what]} as one of {', '.join(options)}"
@@ -167,14 +184,20 @@ def _moves_state(config: Config, key: Key) -> bool:
     return any(measure(_turned(model, key, measure, goal)) != now for goal in (2 * now, now // 2))
 
 
-def _by_priority(model: ModelConfig) -> list[str]:
-    """A user's own mixers first, and convolutions last."""
+def _by_priority(model: ModelConfig) -> list[tuple[tuple[str, ...], Any]]:
+    """Each mixer's path and config: a user's own first, and convolutions last."""
 
-    def rank(name: str) -> int:
-        mixer = model.mixers[name]
-        return mixer_for(mixer).state_rank if is_built_in(mixer) else -1
+    def within(path: tuple[str, ...], mixer: Any) -> list[tuple[tuple[str, ...], Any]]:
+        if not isinstance(mixer, ParallelConfig):
+            return [(path, mixer)]
+        return [x for n, m in mixer.mixers.items() for x in within((*path, "mixers", n), m)]
 
-    return sorted(dict.fromkeys(model.layer_names), key=rank)
+    def rank(mixer: Any) -> int:
+        return mixer_for(mixer).state_rank if kinds.is_built_in(mixer) else -1
+
+    names = dict.fromkeys(model.layer_names)
+    mixers = [found for name in names for found in within(("mixers", name), model.mixers[name])]
+    return sorted(mixers, key=lambda found: rank(found[1]))
 
 
 def _named(model: ModelConfig, names: Collection[str]) -> Key | None:
@@ -184,8 +207,13 @@ def _named(model: ModelConfig, names: Collection[str]) -> Key | None:
 
 
 def _all_keys(model: ModelConfig) -> list[Key]:
-    keys = [Key(name, f) for name in _by_priority(model) for f in _integers(model.mixers[name])]
-    return keys + [Key(None, field) for field in ("width", "mlp_width", "depth")]
+    parts = _by_priority(model)
+    for path in [(), *(("per_layer", name) for name in model.per_layer)]:
+        section = functools.reduce(_inside, path, model)
+        given = [((*path, key), _inside(section, key)) for key in ("block", "mlp", "norm")]
+        parts += [(path, part) for path, part in given if dataclasses.is_dataclass(part)]
+    keys = [Key(path, field) for path, part in parts for field in _integers(part)]
+    return [*keys, WIDTH, MLP_WIDTH, Key((), "depth")]
 
 
 def _integers(config: Any) -> list[str]:
@@ -195,4 +223,6 @@ def _integers(config: Any) -> list[str]:
 
 
 def _has_free_mlp(point: Point) -> bool:
-    return point.config.model.mlp == "swiglu" and "model.mlp_width" not in point.labels
+    return (
+        point.config.model.mlp not in ("none", "identity") and "model.mlp_width" not in point.labels
+    )

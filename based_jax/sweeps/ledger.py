@@ -97,7 +97,7 @@ class Ledger:
         """As they were first seen. Raises if `data`, which was opened since, has changed."""
         found = self._once(_of_first_weights, config, _weights_key(config))
         found = found | dict(_steps(config) & self._pinned)
-        found = found | self._once(_of_mixers, config, (repr(config.model), config.length))
+        found = found | self._once(_of_layers, config, (repr(config.model), config.length))
         if config.distill is not None:
             found |= self._once(_of_teacher, config, config.distill)
         if config.task is not None:
@@ -266,8 +266,8 @@ def _weights_key(config: Config) -> tuple[str | int | None, ...]:
     return train.init_from, train.init_step, train.branch_from, train.branch_step
 
 
-def _of_mixers(config: Config) -> Contents:
-    return hosts.from_first(lambda: probes.of_mixers(config.model, config.length))
+def _of_layers(config: Config) -> Contents:
+    return hosts.from_first(lambda: probes.of_layers(config.model, config.length))
 
 
 def _of_teacher(config: Config) -> Contents:

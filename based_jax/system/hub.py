@@ -34,8 +34,8 @@ def download(hub_id: str, name: str) -> epath.Path | None:
             if huggingface_hub.try_to_load_from_cache(repository, name, revision=revision or None):
                 return None
             raise Unreachable(
-                f"{hub_id} is not a folder, its {name} is not cached, and the Hugging Face Hub "
-                "cannot be reached; check the name and the network"
+                f"there is no such folder as {hub_id}; check the path. If it is a hub id, its "
+                f"{name} is not cached, and the Hugging Face Hub cannot be reached"
             ) from None
         if isinstance(error, errors.GatedRepoError):
             raise UserError(
@@ -43,8 +43,8 @@ def download(hub_id: str, name: str) -> epath.Path | None:
                 "then log in with `hf auth login` or set HF_TOKEN"
             ) from None
         raise UserError(
-            f"{hub_id} is not a folder, and the Hugging Face Hub did not give its {name} "
-            f"({type(error).__name__}); check the name and the network, and log in if it is private"
+            f"there is no such folder as {hub_id}, and the Hugging Face Hub did not give its "
+            f"{name} ({type(error).__name__}); check the name, and log in if it is private"
         ) from None
     return epath.Path(path)
 

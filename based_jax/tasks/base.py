@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from based_jax.nn import checks
+from based_jax.nn import checks, kinds
 from based_jax.system.token_ids import IGNORED
 from pallas_kernels.errors import UserError
 
@@ -22,21 +22,36 @@ class Examples(NamedTuple):
 
     @property
     def positions(self) -> np.ndarray:
-        """[count, answers]: where the labels are. Every example has as many."""
-        return np.nonzero(self.labels != IGNORED)[1].reshape(len(self.labels), -1)
+        """[count, answers]: where the labels are. If their number varies, it is every position."""
+        labelled = self.labels != IGNORED
+        if len(set(labelled.sum(axis=1))) > 1:
+            labelled = np.ones_like(labelled)
+        return np.nonzero(labelled)[1].reshape(len(self.labels), -1)
 
     @property
     def answers(self) -> np.ndarray:
         """[count, answers]: the labels at those positions."""
-        return self.labels[self.labels != IGNORED].reshape(len(self.labels), -1)
+        return np.take_along_axis(self.labels, self.positions, axis=1)
 
 
 class Task(abc.ABC):
-    """A distribution of examples of one length. Subclasses are frozen dataclasses."""
+    """A distribution of examples of one length.
 
+    A subclass is a frozen dataclass with a `length` and a `vocab_size`. A config names yours as
+    `task.kind=module:Class`, and its fields become keys.
+    """
+
+    role: ClassVar[str] = "task"
     kind: ClassVar[str]
     vocab_size: Any
     length: Any
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not kinds.is_ours(cls):
+            kinds.register(cls, cls)
+        elif "kind" in vars(cls):
+            kinds.register(cls, cls, cls.kind)
 
     @abc.abstractmethod
     def sample(self, count: int, seed: Seed) -> Examples:
@@ -48,7 +63,8 @@ class Task(abc.ABC):
 
     def score(self, examples: Examples, predictions: np.ndarray) -> dict[str, Any]:
         """`accuracy` and any diagnosis, for predictions shaped like `examples.answers`."""
-        return {"accuracy": float((predictions == examples.answers).mean())}
+        answers = examples.answers
+        return {"accuracy": float((predictions == answers)[answers != IGNORED].mean())}
 
     def _check(self, **least: int) -> None:
         """Raises for a size below its least, a choice that is not offered, or a task too large."""

@@ -1,4 +1,4 @@
-"""Runs the contracts on one mixer, or on each mixer of a model, and reports on them."""
+"""Runs the contracts on a mixer or on a whole model, and reports on them."""
 
 import contextlib
 import dataclasses
@@ -6,18 +6,22 @@ from collections.abc import Collection
 from typing import Any
 
 from based_jax.config.schema import Config
+from based_jax.mixers import NoMixerConfig
 from based_jax.mixers.base import mixer_for
+from based_jax.model.config import ModelConfig
+from based_jax.testing.blame import blamed
 from based_jax.testing.cases import Fault
 from based_jax.testing.contracts import CONTRACTS
 from based_jax.testing.rig import Rig, during
-from based_jax.testing.subject import Subject, on_one_device, small_subject
+from based_jax.testing.subject import Subject, name_of, on_one_device, small_subject
 from pallas_kernels.errors import UserError
 
 LENGTH, LEAST_LENGTH = 385, 27
+WHOLE = "the whole model"
 
 
 class ContractError(AssertionError):
-    """A mixer breaks a contract. `faults` has the smallest case found for each, by its name."""
+    """A mixer or a model breaks a contract. `faults` has the smallest case for each, by name."""
 
     def __init__(self, message: str, faults: dict[str, str] | None = None) -> None:
         super().__init__(message)
@@ -66,52 +70,95 @@ def check_mixer(
         dtype: `bfloat16` also compares that type with float32, in which the rest are checked.
         skip: contracts that it breaks on purpose, as a straight-through estimator does `gradients`.
     """
-    report = examine(mixer_config, width, length, dtype, [skip] if isinstance(skip, str) else skip)
+    mixer_for(mixer_config)
+    return _without_faults(mixer_config, width, length, dtype, skip)
+
+
+def check_model(
+    model_config: ModelConfig,
+    *,
+    width: int | None = None,
+    length: int = LENGTH,
+    skip: Collection[str] = (),
+) -> Report:
+    """`check_mixer` for all of a model's layers together, with their blocks, MLPs and norms.
+
+    A fault names the first layer that shows it. The model's own `dtype` is the one checked.
+    """
+    if not isinstance(model_config, ModelConfig):
+        raise UserError(f"give a ModelConfig, such as config.model; not {model_config!r:.80}")
+    return _without_faults(_distinct_layers(model_config), width, length, model_config.dtype, skip)
+
+
+def _without_faults(
+    config: Any, width: int | None, length: int, dtype: str, skip: Collection[str]
+) -> Report:
+    report = examine(config, width, length, dtype, [skip] if isinstance(skip, str) else skip)
     if report.faults:
-        name = mixer_for(mixer_config).__name__
         faults = {contract: str(fault) for contract, fault in report.faults.items()}
-        lines = (f"{name} breaks the {c} contract: {case}." for c, case in faults.items())
+        lines = (
+            f"{name_of(config)} breaks the {c} contract: {case}." for c, case in faults.items()
+        )
         causes = (fault.__cause__ for fault in report.faults.values() if fault.__cause__)
         raise ContractError("\n".join(lines), faults) from next(causes, None)
     return report
+
+
+def _distinct_layers(model: ModelConfig) -> ModelConfig:
+    """Our own parts know nothing of their place, so a repeated layer would show nothing new."""
+    if model.has_own_parts:
+        return model
+    return dataclasses.replace(model, layers=tuple(dict.fromkeys(model.layer_names)), depth=None)
 
 
 def check_config(
     config: Config, *, width: int | None = None, length: int = LENGTH, skip: Collection[str] = ()
 ) -> dict[str, Any]:
     """What `based check` prints. State is measured at the model's own width and length."""
-    model, mixers, faults = config.model, [], []
-    distinct: list[Any] = []
-    for name in model.layer_names:
-        if model.mixers[name] not in distinct:
-            distinct.append(model.mixers[name])
-    for mixer in distinct:
-        name = ", ".join(n for n in dict.fromkeys(model.layer_names) if model.mixers[n] == mixer)
+    model = config.model
+    faults: list[dict[str, str]] = []
+
+    def row_of(name: str, checked: Any, sized: Any, skip: Collection[str]) -> dict[str, Any]:
         try:
-            whole = Subject(mixer, model.width, model.dtype)
+            whole = Subject(sized, model.width, model.dtype)
         except UserError:
             raise
         except Exception:
             whole = None  # Checked at that width, so that the report has the exception.
-        report = examine(mixer, width if whole else model.width, length, model.dtype, skip)
+        report = examine(checked, width if whole else model.width, length, model.dtype, skip)
         row: dict[str, Any] = {"mixer": name}
         for contract in _wanted(model.dtype, ()):
             failed = "FAILED" if contract in report.faults else "skipped"
             row[contract] = "ok" if contract in report.passed else failed
         state_bytes, grows = _measured(whole, config.length)
-        mixers.append(row | {"state_bytes": state_bytes, "grows": grows})
-        faults += [{"mixer": name, "contract": c, "case": str(f)} for c, f in report.faults.items()]
-    return {"mixers": mixers, "faults": faults, "state_length": config.length, "ok": not faults}
+        faults.extend(
+            {"mixer": name, "contract": c, "case": str(f)} for c, f in report.faults.items()
+        )
+        return row | {"state_bytes": state_bytes, "grows": grows}
+
+    distinct: list[Any] = []
+    for name in model.layer_names:
+        if model.mixers[name] not in [*distinct, NoMixerConfig()]:
+            distinct.append(model.mixers[name])
+    mixers = []
+    for mixer in distinct:
+        names = (n for n in dict.fromkeys(model.layer_names) if model.mixers[n] == mixer)
+        mixers.append(row_of(", ".join(names), mixer, mixer, skip))
+    # A mixer's fault would be the model's too, and would hide any other.
+    whole = row_of(WHOLE, _distinct_layers(model), model, CONTRACTS if faults else skip)
+    report = {"mixers": mixers, "model": [whole], "faults": faults}
+    return report | {"state_length": config.length, "ok": not faults}
 
 
 def examine(
     config: Any, width: int | None, length: int, dtype: str, skip: Collection[str]
 ) -> Report:
-    mixer_for(config)
     contracts = _wanted(dtype, skip)
     if length < LEAST_LENGTH or (width is not None and width < 1):
         raise UserError(f"a check needs a length of {LEAST_LENGTH} or more, and a positive width")
     report = Report(width, length)
+    if not contracts:
+        return report
     with on_one_device():
         try:
             with during(f"while it was built at {f'width {width}' if width else 'any width'}"):
@@ -127,7 +174,10 @@ def examine(
                 try:
                     result = CONTRACTS[name].check(rig)
                 except Fault as fault:
-                    report.faults[name] = fault
+                    is_model = isinstance(config, ModelConfig)
+                    report.faults[name] = (
+                        blamed(rig, CONTRACTS[name].check, fault) if is_model else fault
+                    )
                     rig.broken.add(name)
                 else:
                     report.passed.append(name)

@@ -19,7 +19,10 @@ class Raised(Fault):
 
     def __init__(self, where: object, error: Exception) -> None:
         first_line = [*str(error).strip().splitlines(), ""][0][:300].rstrip(".")
-        super().__init__(f"{where}, it raised {type(error).__name__}: {first_line}")
+        layer = "".join(
+            f" {n}" for n in getattr(error, "__notes__", ()) if n.startswith("in layer")
+        )
+        super().__init__(f"{where}, it raised {type(error).__name__}{layer}: {first_line}")
 
 
 class Case(NamedTuple):

@@ -11,9 +11,15 @@ import jax
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from based_jax.mixers.base import mixer_for
 from based_jax.testing.cases import Raised
-from based_jax.testing.subject import Subject, normal, on_one_device, small_subject, tame_level
+from based_jax.testing.subject import (
+    Subject,
+    name_of,
+    normal,
+    on_one_device,
+    small_subject,
+    tame_level,
+)
 
 SHORT, LEAST_CUTS = 256, 8
 # Array elements to compute in one search. Counting them, and not seconds, makes all hosts agree.
@@ -101,20 +107,20 @@ def work_of(jaxpr: Any) -> float:
     return total
 
 
-def causality_fault(mixer_config: Any, width: int, length: int) -> str | None:
-    """None if the mixer is causal as training calls it, or else a sentence with the case.
+def causality_fault(config: Any, width: int, length: int) -> str | None:
+    """None if the mixer or model is causal as training calls it, or else a sentence with the case.
 
     It tries a narrow copy on one device of this host: at every cut of a short sequence, and at the
     likeliest of one of `length` tokens, or of as many as it can afford. A mixer that it cannot
     run gets a sentence too.
     """
-    name, length, raised = mixer_for(mixer_config).__name__, max(length, 2), []
+    name, length, raised = name_of(config), max(length, 2), []
     lengths = sorted({min(length, SHORT), length})
     with on_one_device():
         for tokens in lengths:
             try:
-                subject = small_subject(mixer_config, tokens, width)
-                if found := _search(subject, tokens):
+                subject = small_subject(config, tokens, width, training=True)
+                if found := search(subject, tokens):
                     return f"{name} is not causal: {found}."
             except Exception as error:
                 raised.append(Raised(f"in {tokens} tokens", error))
@@ -123,7 +129,7 @@ def causality_fault(mixer_config: Any, width: int, length: int) -> str | None:
     return None
 
 
-def _search(subject: Subject, length: int) -> str | None:
+def search(subject: Subject, length: int) -> str | None:
     noise = subject.noise()
 
     # The weights are drawn in here too, so that there is one program to compile.

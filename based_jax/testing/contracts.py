@@ -80,6 +80,11 @@ def check_causality(rig: Rig) -> None:
                 cuts = cuts[: causality.LEAST_CUTS]
             if peek := _peek(rig, case, cuts):
                 raise Fault(_shortest_peek(rig, case, peek))
+    if rig.subject.has_modes:
+        training = Subject(rig.subject.config, rig.subject.width, training=True)
+        with during("in its training mode"):
+            if found_in_training := causality.search(training, rig.short):
+                raise Fault(f"in its training mode, {found_in_training}")
     if "rows" in rig.broken:
         return
     short, long = rig.plain(rig.short), rig.plain(rig.length)
@@ -170,6 +175,7 @@ def check_padding(rig: Rig) -> None:
             rig.hold_to_one_pass(Case.of(ids, sizes), "that without the padding", loudness)
     if carries:
         _check_padded_state(rig, loudness)
+    _check_padded_loss(rig)
     if rig.broken & {"gradients", "documents"}:
         return
     # These share the programs of the gradients' contract. Without that, one must do.
@@ -202,6 +208,20 @@ def _check_padded_state(rig: Rig, loudness: float) -> None:
             if not (error := _relative_error(a, b)) < TOLERANCE:
                 name = f"state{jax.tree_util.keystr(path)}"
                 raise Fault(f"{case}, the padding changes {name} by {error:.2g} of its size")
+
+
+def _check_padded_loss(rig: Rig) -> None:
+    case, loss = Case((1,) * 9 + (0,) * 9), jax.jit(rig.subject.sown_loss)
+    x, ids = rig.x[:, :18], np.array([case.ids] * ROWS, np.int32)
+    with during(case):
+        if loss.eval_shape(rig.arrays, x, ids) is None:
+            return
+        error = _relative_error(loss(rig.arrays, x, ids), loss(rig.arrays, x[:, :9], ids[:, :9]))
+    if not error < TOLERANCE:
+        raise Fault(
+            f"{case}, the padding changes the loss that it sows by {error:.2g} of its size; "
+            "average with `nn.token_mean`"
+        )
 
 
 def _check_padded_gradients(rig: Rig, case: Case, loudness: float) -> None:

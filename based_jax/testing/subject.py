@@ -1,8 +1,9 @@
-"""The mixer under test: a small one, as a pure function of weights that hide no path."""
+"""The mixer or model under test: a small one, as a pure function of weights that hide no path."""
 
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,9 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from based_jax.mixers.base import Mixer, mixer_for
+from based_jax.model.config import ModelConfig
+from based_jax.model.stack import Stack
+from based_jax.nn import kinds, variables
 from based_jax.system.memory import tree_bytes
 from based_jax.system.mesh import MeshConfig
 from pallas_kernels.core.settings import probing
@@ -25,11 +29,22 @@ Arrays = dict[str, Any]
 
 
 class Subject:
-    """A mixer without its arrays. Making one traces it, and compiles nothing."""
+    """A mixer, or a model's layers, without the arrays. Making one traces it, and compiles nothing.
 
-    def __init__(self, config: Any, width: int, dtype: str = "float32") -> None:
+    Attributes:
+        has_modes: whether it holds layers of Flax's that work otherwise in training.
+    """
+
+    def __init__(
+        self, config: Any, width: int, dtype: str = "float32", training: bool = False
+    ) -> None:
         self.config, self.width, self.dtype = config, width, dtype
-        self._graph, state = nnx.split(nnx.eval_shape(lambda: self._new(0)))
+        module, graphs = variables.without_arrays(lambda: self._new(0)), []
+        for set_mode in module.eval, module.train:
+            set_mode()
+            graph, state = nnx.split(module)
+            graphs.append(graph)
+        self._graph, self.has_modes = graphs[training], graphs[0] != graphs[1]
         self.shapes = _named(state)
         self._tree: Any = jax.tree.structure(state)
         learned = {
@@ -65,7 +80,13 @@ class Subject:
         return nnx.merge(self._graph, self._tree.unflatten(arrays[name] for name in self.shapes))
 
     def call(self, arrays: Arrays, x: Any, state: Any = None, ids: Any = None) -> Any:
-        return self.mixer(arrays)(x, state=state, segment_ids=ids)
+        with variables.sowing_quietly():
+            return self.mixer(arrays)(x, state=state, segment_ids=ids)
+
+    def sown_loss(self, arrays: Arrays, x: Any, ids: Any) -> jax.Array | None:
+        with variables.sowing_quietly():
+            (mixer := self.mixer(arrays))(x, segment_ids=ids)
+        return variables.sown_loss(mixer)
 
     def trace(self, batch: int, length: int) -> Any:
         """The shapes of what one plain pass returns."""
@@ -79,11 +100,26 @@ class Subject:
         return tree_bytes(self.state_shapes(1, length))
 
     def _new(self, seed: Any) -> Mixer:
-        make, rngs = mixer_for(self.config), nnx.Rngs(jax.random.key(seed))
-        return make(self.width, self.config, dtype=self.dtype, output_std=0.02, rngs=rngs)
+        return new_subject(self.config, self.width, self.dtype, nnx.Rngs(jax.random.key(seed)))
 
 
-def small_subject(config: Any, length: int, known_width: int | None = None) -> Subject:
+def new_subject(config: Any, width: int, dtype: str, rngs: nnx.Rngs) -> Any:
+    """From a mixer's config or a model's. A model's MLPs narrow with it."""
+    if not isinstance(config, ModelConfig):
+        return mixer_for(config)(width, config, dtype=dtype, output_std=0.02, rngs=rngs)
+    if width != config.width:
+        own = {n: dataclasses.replace(x, mlp_width=None) for n, x in config.per_layer.items()}
+        config = dataclasses.replace(config, width=width, mlp_width=None, per_layer=own)
+    return Stack(dataclasses.replace(config, dtype=dtype), rngs=rngs)  # type: ignore[arg-type]
+
+
+def name_of(config: Any) -> str:
+    return "The model" if isinstance(config, ModelConfig) else mixer_for(config).__name__
+
+
+def small_subject(
+    config: Any, length: int, known_width: int | None = None, training: bool = False
+) -> Subject:
     """At the least width at which it runs. If there is none, what went wrong at the first."""
     widths, errors = _widths(config), []
     if known_width:
@@ -91,7 +127,7 @@ def small_subject(config: Any, length: int, known_width: int | None = None) -> S
     built = None
     for width in widths:
         try:
-            subject = Subject(config, width)
+            subject = Subject(config, width, training=training)
             built = built or subject
             if subject.trace(1, length)[0].shape == (1, length, width):
                 return subject
@@ -104,13 +140,21 @@ def small_subject(config: Any, length: int, known_width: int | None = None) -> S
 
 def _widths(config: Any) -> list[int]:
     """Likely widths, best first. A head of one or two channels could hide a fault."""
-    fields = {name: getattr(config, name) for name in getattr(config, "__dataclass_fields__", ())}
-    sizes = {name: n for name, n in fields.items() if type(n) is int and n > 0}
-    heads = [n for name, n in sizes.items() if name.endswith("heads")]
+    parts = [config]
+    if isinstance(config, ModelConfig):
+        parts = [*(config.mixers[n] for n in config.layer_names), *config.parts_around_mixers()]
+    fields = [item for part in parts for inner in kinds.with_inner(part) for item in _fields(inner)]
+    sizes = {n for _, n in fields}
+    heads = {n for name, n in fields if name.endswith("heads")}
     least = max([LEAST_WIDTH, *(LEAST_HEAD_WIDTH * n for n in heads)])
-    factors = {1, 3, 5, *sizes.values(), *(a * b for a in heads for b in sizes.values())}
+    factors = {1, 3, 5, math.lcm(*heads), *sizes, *(a * b for a in heads for b in sizes)}
     widths = {n << shift for n in factors for shift in range(14)}
     return sorted((w for w in widths if w <= MOST_WIDTH), key=lambda w: (w < least, w))
+
+
+def _fields(config: Any) -> list[tuple[str, int]]:
+    values = ((name, getattr(config, name)) for name in getattr(config, "__dataclass_fields__", ()))
+    return [(name, n) for name, n in values if type(n) is int and n > 0]
 
 
 def tame_level(outputs: Callable[[np.ndarray, np.ndarray], Any], x: np.ndarray) -> np.ndarray:

@@ -2,16 +2,21 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from based_jax.mixers import SparseConfig
 from based_jax.mixers.base import mixer_for
 from based_jax.model.config import ModelConfig
 from based_jax.model.weights import Blueprint
+from based_jax.nn.kinds import with_inner
 from based_jax.tasks.composition import MAX_STEPS
 from based_jax.theory import information
 from based_jax.theory.retrieval import bit_count
 from based_jax.theory.theorem import HierarchyTheorem
+from pallas_kernels.window.ring import Ring
+
+_BEYOND_ANY_WINDOW = 2**24 + 1
 
 
 class Bound(NamedTuple):
@@ -26,8 +31,8 @@ def bounds(config: ModelConfig, length: int, steps: int | None = None) -> dict[s
     model has full layers, the first that Theorem 1.1 speaks of.
     """
     blueprint, precision = Blueprint(config), 8 * jnp.dtype(config.dtype).itemsize
-    layers = [config.mixers[name] for name in config.layer_names]
-    kinds = [mixer_for(mixer).kind for mixer in layers]
+    layers = [mixer for name in config.layer_names for mixer in with_inner(config.mixers[name])]
+    kinds = _kinds_of_layers(blueprint)
     token_bits, rounds = config.width * precision, kinds.count("attention")
     state_bits, later = (8 * sum(blueprint.state_bytes(n)) for n in (length, 2 * length))
     softmax_last = sorted(layers, key=lambda mixer: hasattr(mixer, "rotary_base"))
@@ -50,6 +55,18 @@ def bounds(config: ModelConfig, length: int, steps: int | None = None) -> dict[s
         "sparse_summary_bits": _sparse(layers, length, token_bits),
         **_hierarchy(HierarchyTheorem(steps), length, token_bits, kinds),
     }
+
+
+def _kinds_of_layers(blueprint: Blueprint) -> list[str]:
+    """One that keeps every key counts as full attention, whatever it is made of."""
+    config, found = blueprint.config, []
+    states = blueprint.state_shapes(_BEYOND_ANY_WINDOW).layers
+    for name, state in zip(config.layer_names, states, strict=True):
+        kind = mixer_for(config.mixers[name]).kind
+        parts = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, Ring))
+        is_full = any(isinstance(x, Ring) and x.slots == _BEYOND_ANY_WINDOW for x in parts)
+        found.append("attention" if is_full and kind != "sparse" else kind)
+    return found
 
 
 def base_conv_depth(vocab_size: int) -> int:

@@ -1,20 +1,22 @@
-"""A mixer that sees later tokens trains to a fine loss that means nothing, so we look first."""
+"""A layer that sees later tokens trains to a fine loss that means nothing, so we look first."""
 
-from based_jax.mixers.base import is_built_in
 from based_jax.model.config import ModelConfig
+from based_jax.nn import kinds
 from based_jax.system import hosts
 from based_jax.testing.causality import causality_fault
 from pallas_kernels.errors import UserError
 
 
 def causality_warning(config: ModelConfig, length: int, required: bool) -> str | None:
-    """What to say if a mixer that is not ours is not causal. Raises that instead if `required`."""
-    names = [n for n in dict.fromkeys(config.layer_names) if not is_built_in(config.mixers[n])]
-    if not names:
+    """What to say if a part that is not ours is not causal. Raises that instead if `required`."""
+    mixers = (config.mixers[name] for name in dict.fromkeys(config.layer_names))
+    subjects = [mixer for mixer in mixers if not kinds.is_built_in(mixer)]
+    subjects += [config] * config.has_own_parts
+    if not subjects:
         return None
 
     def first_fault() -> str | None:
-        faults = (causality_fault(config.mixers[name], config.width, length) for name in names)
+        faults = (causality_fault(subject, config.width, length) for subject in subjects)
         return next(filter(None, faults), None)
 
     if (fault := hosts.from_first(first_fault)) is None:

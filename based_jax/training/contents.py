@@ -37,7 +37,7 @@ def of_job(job: Job, objective: Objective) -> Contents:
         found = dict(job.contents)
     else:
         found = of_text(job.data) | hosts.from_first(lambda: of_first_weights(config))
-        found |= hosts.from_first(lambda: probes.of_mixers(config.model, config.length))
+        found |= hosts.from_first(lambda: probes.of_layers(config.model, config.length))
         if isinstance(objective, Distillation) and config.distill:
             found |= objective.contents()
         if job.model is not None:

@@ -18,6 +18,7 @@ from based_jax.runs.metrics import Row
 from based_jax.runs.restoring import AVERAGED, Diverged
 from based_jax.runs.saver import Saver
 from based_jax.system import hosts, storage, terminal
+from based_jax.training import diagnostics
 from based_jax.training.metrics import MetricsLog, Speedometer
 from based_jax.training.progress import Progress, name_of_hook
 from based_jax.training.step import Figures
@@ -32,16 +33,18 @@ class FiniteCheck:
     """Reads each step's failures a step late, so that the devices always have the next queued."""
 
     def __init__(self) -> None:
-        self._unread: Figures = {}
+        self._unread: tuple[Figures, Any] = {}, None
 
     def __call__(self, progress: Progress) -> None:
-        unread = self._unread
-        self._unread = progress.figures
-        failures = int(unread.get("failures", 0))
+        figures, inputs = self._unread
+        self._unread = progress.figures, progress.inputs
+        failures = int(figures.get("failures", 0))
         if failures >= progress.config.train.max_failures:
-            raise _diverged(progress, progress.step - 1, failures)
-        if failures and hosts.is_first():
-            terminal.warn(f"step {progress.step - 1} was not finite, and was skipped.")
+            raise _diverged(progress, progress.step - 1, failures, inputs)
+        if failures:
+            where = _where(progress, inputs) if failures == 1 else ""
+            if hosts.is_first():
+                terminal.warn(f"step {progress.step - 1} was not finite, and was skipped.{where}")
 
 
 class Saving(contextlib.AbstractContextManager["Saving"]):
@@ -67,7 +70,7 @@ class Saving(contextlib.AbstractContextManager["Saving"]):
         # Weights that give a non-finite loss must not push out a good checkpoint.
         if failures := int(progress.figures.get("failures", 0)):
             if progress.step == progress.ending.step:
-                raise _diverged(progress, progress.step, failures)
+                raise _diverged(progress, progress.step, failures, progress.inputs)
         elif progress.saved_step != progress.step:
             trainer = progress.job.trainer
             items = trainer.checkpoint_items(progress.state)
@@ -233,17 +236,26 @@ def _held_out_figures(progress: Progress) -> Row:
     return {f"eval_{key}": x for key, x in (scores or {}).items() if key != "sets"}
 
 
-def _diverged(progress: Progress, step: int, failures: int) -> Diverged:
+def _where(progress: Progress, inputs: Any) -> str:
+    """A sentence on a step that was not finite, from taking its batch again. Every host asks."""
+    figures = {name: x.item() for name, x in progress.observe(inputs).items()}
+    fault = diagnostics.first_fault(figures, progress.config.model)
+    return f" {fault}." if fault else ""
+
+
+def _diverged(progress: Progress, step: int, failures: int, inputs: Any) -> Diverged:
     what = f"the loss or gradient was not finite for {failures} step(s) up to step {step}"
+    where = _where(progress, inputs)
     if not int(progress.state.updates):
         return Diverged(
             step,
-            f"{what}. No step has been finite, so the learning rate is not the cause; look at the "
-            "first weights, and at any objective or mixer of your own (`based check` tests one)",
+            f"{what}.{where} No step has been finite, so the learning rate is not the cause; look "
+            "at the first weights, and at any objective or layer of your own (`based check` tests "
+            "one)",
         )
     origin = f", from this one's checkpoint {progress.saved_step} with train.init_from"
     return Diverged(
         step,
-        f"{what}, and the weights were kept from it; start a run with a lower "
+        f"{what}, and the weights were kept from it.{where} Start a run with a lower "
         f"optimizer.learning_rate{origin if progress.saved_step else ''}",
     )

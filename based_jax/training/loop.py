@@ -12,6 +12,7 @@ from based_jax.config.loading import Paths, as_config, with_paths
 from based_jax.config.schema import Config
 from based_jax.model.language_model import LanguageModel
 from based_jax.runs import kernel_choices
+from based_jax.runs.metrics import DIAGNOSTIC
 from based_jax.runs.restoring import Diverged
 from based_jax.runs.run_folder import RunFolder
 from based_jax.system import hosts, preemption, runtime, storage
@@ -132,7 +133,8 @@ def outcome(progress: Progress) -> Outcome:
     """Raises what went wrong on any host, now that the weights are saved."""
     hosts.raise_on_all(progress.explained_failure())
     folder = progress.job.folder
-    report = storage.finite(progress.last_row) | {
+    last = {key: x for key, x in progress.last_row.items() if not DIAGNOSTIC.fullmatch(key)}
+    report = storage.finite(last) | {
         "step": progress.step,
         "finished": progress.finished,
     }

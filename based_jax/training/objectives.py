@@ -18,7 +18,7 @@ Figures = dict[str, jax.Array]
 # A row of metrics has these already.
 RESERVED = (
     *("step", "loss", "gradient_norm", "failures", "learning_rate", "tokens", "tokens_per_second"),
-    *("model_flops_per_second", "mfu", "finished", "workdir", "plot", "warning"),
+    *("model_flops_per_second", "mfu", "finished", "workdir", "plot", "warning", "auxiliary_loss"),
 )
 
 

@@ -62,6 +62,7 @@ class Progress:
         row: this step's metrics so far. It is empty at most steps.
         last_row: the newest that has a loss.
         figures: what the step gave, still on its devices.
+        inputs: the step's batch and rate.
         curve: the validation scores so far.
         stopping: whether the hosts have agreed to stop before the end.
         failure: the first error on this host, which is raised once the step is saved.
@@ -79,12 +80,14 @@ class Progress:
     row: Row = dataclasses.field(default_factory=dict)
     last_row: Row = dataclasses.field(default_factory=dict)
     figures: Figures = dataclasses.field(default_factory=dict)
+    inputs: tuple[Batch, float] | None = None
     curve: stopping.Curve = ()
     stopping: bool = False
     failure: Exception | None = None
 
     def __post_init__(self) -> None:
         self._stop_asked = False
+        self._seen: Figures = {}
         self._batches = self._read_batches()
         self.add_scores([])
 
@@ -127,18 +130,31 @@ class Progress:
 
     @property
     def is_logged(self) -> bool:
-        return self.step == 1 or self.step % self.config.train.log_every == 0 or self.is_evaluated
+        due = self.step == 1 or self.step % self.config.train.log_every == 0
+        return due or self.is_evaluated or self.is_diagnosed(self.step)
+
+    def is_diagnosed(self, step: int) -> bool:
+        every = self.config.train.diagnostics_every
+        return every is not None and (step == 1 or step % every == 0)
+
+    def observe(self, inputs: tuple[Batch, float]) -> Figures:
+        """What a step from the present weights would show inside."""
+        with jax.set_mesh(self.job.trainer.mesh):
+            return self.job.trainer.observe(self.state, *inputs)
 
     def learning_rate(self, step: int) -> float:
         return self.ending.cooled(self.schedule).rate(step - 1)
 
     def next_inputs(self) -> Inputs:
-        return self.state, next(self._batches), self.learning_rate(self.step + 1)
+        self.inputs = next(self._batches), self.learning_rate(self.step + 1)
+        # Before the step, which uses the weights up.
+        self._seen = self.observe(self.inputs) if self.is_diagnosed(self.step + 1) else {}
+        return self.state, *self.inputs
 
     def advance(self, state: TrainState, figures: Figures, stopping: bool) -> None:
         self.step += 1
         self.state = state
-        self.figures = figures
+        self.figures = figures | {name: x for name, x in self._seen.items() if name not in figures}
         self.stopping = stopping
         self.row = {}
 

@@ -14,14 +14,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from based_jax.config.schema import Config
 from based_jax.data.batches import Batch
 from based_jax.data.protocol import TrainingData
-from based_jax.mixers.base import mixer_for
 from based_jax.model.lora import Adapted
 from based_jax.model.weights import Blueprint, Weights, matching
+from based_jax.nn import kinds, variables
 from based_jax.runs.checksums import Arrays
 from based_jax.system.compiling import shared
 from based_jax.system.mesh import batch_shards, make_mesh
 from based_jax.system.token_ids import IGNORED
-from based_jax.training import objectives, optimizers
+from based_jax.training import diagnostics, objectives, optimizers, sown
 from based_jax.training.causality import causality_warning
 from based_jax.training.distillation import Distillation
 from based_jax.training.objectives import Figures, Objective
@@ -43,6 +43,30 @@ class TrainState(NamedTuple):
     failures: Any
     seed: Any
     objective: Any
+
+
+class Measured(NamedTuple):
+    """What a batch shows. Over microbatches, each counts by its share of the labels.
+
+    Attributes:
+        loss: the objective's, without what layers sow, which `figures` has as `auxiliary_loss`.
+        seen: the sizes and sown values, if the model was watched.
+        variables: the new values of those that are not parameters.
+    """
+
+    loss: Any
+    figures: Figures
+    seen: Figures
+    gradient: Weights
+    variables: Weights
+
+    @property
+    def total(self) -> jax.Array:
+        return (
+            self.loss + self.figures["auxiliary_loss"]
+            if "auxiliary_loss" in self.figures
+            else self.loss
+        )
 
 
 class Trainer:
@@ -83,6 +107,9 @@ class Trainer:
         self.shardings = self._lay_out()
         outputs = self.shardings, self._whole
         self.step = jax.jit(self.update, out_shardings=outputs, donate_argnums=0)
+        self.observe = jax.jit(
+            functools.partial(diagnostics.observe, self), out_shardings=self._whole
+        )
         self._draw = jax.jit(
             self.blueprint.initial_weights, out_shardings=self.blueprint.shardings(mesh)
         )
@@ -90,59 +117,79 @@ class Trainer:
 
     def update(self, state: TrainState, batch: Batch, rate: Any) -> tuple[TrainState, Figures]:
         """What `step` compiles. A step that is not finite changes only `failures`."""
-        trained = {name: state.weights[name] for name in self.trained}
+        return self.apply(state, batch, rate, self.measure(state, batch))
 
-        def measure(trained: Weights) -> tuple:
-            context = state.updates, state.seed, state.objective
-            return self.measure(state.weights | trained, batch, *context)
+    def apply(
+        self, state: TrainState, batch: Batch, rate: Any, measured: Measured
+    ) -> tuple[TrainState, Figures]:
+        def loss_at(trained: Weights) -> jax.Array:
+            return self.measure(state._replace(weights=state.weights | trained), batch).total
 
-        (loss, figures), gradient = measure(trained)
+        gradient = measured.gradient
         squared_norm = shared(_squared_norm, self.config.model.repeats)
         norm = jnp.sqrt(jnp.stack([squared_norm(g) for g in gradient.values()]).sum())
-        finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        now = optimizers.Moment(state.updates, rate, loss, norm, finite)
-        trained, moments = self.optimizer.apply(
-            trained, gradient, state.optimizer, now, lambda trained: measure(trained)[0][0]
-        )
+        finite = jnp.isfinite(measured.total) & jnp.isfinite(norm)
+        now = optimizers.Moment(state.updates, rate, measured.total, norm, finite)
+        trained = {name: state.weights[name] for name in self.trained}
+        trained, moments = self.optimizer.apply(trained, gradient, state.optimizer, now, loss_at)
+        kept = {n: jnp.where(finite, x, state.weights[n]) for n, x in measured.variables.items()}
         failures = jnp.where(finite, 0, state.failures + 1)
-        state = state._replace(
-            weights=state.weights | trained,
+        after = state._replace(
+            weights=state.weights | kept | trained,
             optimizer=moments,
             updates=state.updates + finite,
             failures=failures,
         )
-        return state, {"loss": loss, "gradient_norm": norm, "failures": failures} | figures
+        figures = {"loss": measured.loss, "gradient_norm": norm, "failures": failures}
+        return after, figures | measured.figures
 
     def loss_and_gradient(self, weights: Weights, batch: Batch) -> tuple[jax.Array, Weights]:
-        (loss, _), gradient = self.measure(weights, batch, 0, 0, self.objective)
-        return loss, gradient
+        measured = self.measure(TrainState(weights, None, 0, 0, 0, self.objective), batch)
+        return measured.total, measured.gradient
 
-    def measure(
-        self, weights: Weights, batch: Batch, step: Any, seed: Any, objective: Objective
-    ) -> tuple[tuple[jax.Array, dict], Weights]:
-        """The loss, its figures and its gradient. A microbatch counts by its share of labels."""
+    def measure(self, state: TrainState, batch: Batch, watched: bool = False) -> Measured:
         settings, count = self.config.train, self.config.train.microbatches
+        learned = set(self.adapted.learned)
+        others = {name: x for name, x in state.weights.items() if name not in learned}
 
-        @functools.partial(jax.value_and_grad, has_aux=True)
-        def share(trained: Weights, part: Batch, index: Any) -> tuple:
-            key = jax.random.fold_in(jax.random.key(seed), step * count + index)
-            model = self.adapted.build_apart(weights | trained)
-            result = objective(model, objectives.Microbatch(*part, key, settings.remat))
-            result = objectives.loss_and_figures(result)
-            labels = (part.labels != IGNORED).sum() / objectives.scored(batch.labels)
-            return result if count == 1 else optax.tree.scale(labels, result)
+        def share(trained: Weights, written: Weights, part: Batch, index: Any) -> tuple:
+            key = jax.random.fold_in(jax.random.key(state.seed), state.updates * count + index)
+            model = self.adapted.build_apart(state.weights | written | trained)
+            if settings.update_variables:
+                model.train()
+            model.watched = watched
+            before = jax.tree.map(lambda x: x, model)
+            result = state.objective(model, objectives.Microbatch(*part, key, settings.remat))
+            loss, figures = objectives.loss_and_figures(result)
+            if (auxiliary := variables.sown_loss(model)) is not None:
+                figures["auxiliary_loss"] = auxiliary
+            changes = variables.changes(before, model)
+            sums = loss, figures, sown.figures(model, changes, state.weights) if watched else {}
+            if count > 1:
+                labels = (part.labels != IGNORED).sum() / objectives.scored(batch.labels)
+                sums = optax.tree.scale(labels, sums)
+            written = sown.written(changes, others) if settings.update_variables else {}
+            measured = Measured(*sums, {}, written)
+            return measured.total, measured
 
-        trained = {name: weights[name] for name in self.trained}
+        def with_gradient(written: Weights, part: Batch, index: Any) -> Measured:
+            trained = {name: state.weights[name] for name in self.trained}
+            gradient, measured = jax.grad(share, has_aux=True)(trained, written, part, index)
+            return measured._replace(gradient=gradient)
+
         if count == 1:
-            return share(trained, batch, 0)
+            return with_gradient({}, batch, 0)
         # Row r joins part r % count, so that no row leaves its device.
         parts = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
-        once = jax.jit(share, inline=True)  # So that finding its shapes does not trace it again.
+        # So that finding its shapes does not trace it again.
+        once = jax.jit(with_gradient, inline=True)
         first = jax.tree.map(lambda x: x[0], (parts, jnp.arange(count)))
-        zero = optax.tree.zeros_like(once.eval_shape(trained, *first))
+        zero = optax.tree.zeros_like(once.eval_shape({}, *first))
+        zero = zero._replace(variables={name: others[name] for name in zero.variables})
 
-        def add(total: Any, inputs: tuple) -> tuple[Any, None]:
-            return optax.tree.add(total, once(trained, *inputs)), None
+        def add(total: Measured, inputs: tuple) -> tuple[Measured, None]:
+            part = once(total.variables, *inputs)
+            return Measured._make([*optax.tree.add(total[:-1], part[:-1]), part.variables]), None
 
         return jax.lax.scan(add, zero, (parts, jnp.arange(count)))[0]
 
@@ -264,7 +311,8 @@ def _check_fits(config: Config, mesh: Mesh) -> None:
     if config.length % stretches:
         raise UserError(f"mesh.sequence ({stretches}) must divide data.length; change one of them")
     for name in config.model.layer_names if stretches > 1 else ():
-        if not mixer_for(config.model.mixers[name]).sequence_parallel:
+        mixers = kinds.with_inner(config.model.mixers[name])
+        if not all(kinds.class_for(mixer).sequence_parallel for mixer in mixers):
             raise UserError(
                 f"the mixer {name!r} needs the whole sequence on one device; set mesh.sequence=1"
             )

@@ -20,11 +20,18 @@ class CheckpointFiles:
     def __init__(self, source: str | os.PathLike) -> None:
         self.source = str(source)
         self.folder = storage.resolve(source)
-        self.on_hub = not self.folder.exists() and hub.is_hub_id(self.source)
+        self.on_hub = (
+            isinstance(source, str) and not self.folder.exists() and hub.is_hub_id(self.source)
+        )
         self._download = functools.cache(functools.partial(hub.download, self.source))
         if not self.on_hub and not self.folder.is_dir():
             mend = "give a run's folder, a model's folder or a hub id"
-            raise storage.missing("no checkpoint at", source, mend)
+            what = (
+                "no checkpoint at"
+                if self.folder.exists()
+                else "no such folder, so no checkpoint at"
+            )
+            raise storage.missing(what, source, mend)
 
     def find(self, name: str) -> epath.Path | None:
         if self.on_hub:

@@ -50,6 +50,21 @@ CONFIGS = {
     "mamba2": mixers.Mamba2Config(heads=4, groups=2, state_dim=4, bias=True, max_step=0.05),
     "h3": mixers.H3Config(state_dim=4),
     "hyena": mixers.HyenaConfig(filter_length=50, filter_width=8),
+    "negative_eigenvalues": mixers.GatedDeltaNetConfig(
+        heads=2, key_heads=2, key_dim=4, taps=2, negative_eigenvalues=True
+    ),
+    "kimi_delta": mixers.KimiDeltaConfig(heads=2, key_dim=4, taps=2, negative_eigenvalues=True),
+    "delta_product": mixers.DeltaProductConfig(heads=2, key_heads=1, key_dim=4, taps=2, steps=3),
+    "rebased": mixers.ReBasedConfig(heads=2, feature_dim=4),
+    "canon_attention": mixers.CanonAttentionConfig(heads=4, kv_heads=2, taps=3),
+    "parallel": mixers.ParallelConfig(
+        mixers={
+            "near": mixers.WindowConfig(heads=2, window=4, qk_norm=True, norm_across_heads=True),
+            "far": mixers.LinearConfig(heads=2),
+        },
+        input_scales={"far": 0.5},
+        output_scales={"near": 2},
+    ),
 }
 
 
@@ -75,7 +90,7 @@ def inputs(seed=0, length=LENGTH):
 
 def test_every_public_mixer_is_in_this_suite():
     public = {getattr(mixers, n) for n in mixers.__all__ if n.endswith("Config")}
-    assert public == {type(config) for config in CONFIGS.values()}
+    assert public - {mixers.NoMixerConfig} == {type(config) for config in CONFIGS.values()}
 
 
 # Padding at the start, inside a document, between two and at the end; an id that returns; and
@@ -117,6 +132,7 @@ def test_each_document_comes_out_as_it_does_alone(name):
 
 # Each of these differs little from another that is checked in full.
 VARIANTS = "taylor", "attention", "linear", "small_conv", "double_gated_conv", "scalar_decay"
+VARIANTS += "negative_eigenvalues", "kimi_delta", "rebased", "parallel"
 
 
 @pytest.mark.slow
@@ -127,7 +143,7 @@ def test_contracts(name):
     skip = [] if name == "conv" else ["gradients"]
     report = check_mixer(config, width=WIDTH, dtype="bfloat16", skip=skip)
     assert report.mixes
-    assert report.state_grows == (name in ("attention", "gated_attention", "sparse"))
+    assert report.state_grows == (name.endswith("attention") or name == "sparse")
     # Rounding may rightly turn a close choice among blocks, so sparse is held to its first three.
     assert max(report.bfloat16_errors[: 3 * config.block if name == "sparse" else None]) < 5e-2
 

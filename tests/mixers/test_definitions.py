@@ -7,6 +7,7 @@ import pytest
 from flax import nnx
 
 from based_jax import mixers
+from based_jax.mixers.taylor import log_decay
 from based_jax.model.weights import weights_of
 from tests.kernels.backends import assert_close, exhaustive, in_float64, normal, with_gradients
 from tests.mixers.test_contracts import CONFIGS, WIDTH, build, call, inputs
@@ -98,7 +99,7 @@ def scalar_decay(w, x, q, k, v, step, decay):
 
 @gated_block
 def gated_deltanet(w, x, q, k, v, step, decay):
-    q, k = (a / jnp.sqrt((a**2).sum(-1, keepdims=True) + 1e-6) for a in (q, k))
+    q, k = unit(q), unit(k)
 
     def token(s, inputs):
         q, k, v, beta, decay = inputs
@@ -150,7 +151,105 @@ def sparse(w, x, config):
     return jax.vmap(token)(jnp.arange(length), q).reshape(length, -1) @ w["out.kernel"]
 
 
+def unit(a):
+    return a / jnp.sqrt((a**2).sum(-1, keepdims=True) + 1e-6)
+
+
+def delta_steps(q, k, v, beta, decay):
+    """k, v and beta have an axis of steps after the heads', and decay one of key channels."""
+
+    def token(s, inputs):
+        q, k, v, beta, decay = inputs
+        s = decay[..., None] * s
+        for i in range(k.shape[1]):
+            erase = jnp.eye(k.shape[-1]) - beta[:, i, None, None] * outer(k[:, i], k[:, i])
+            s = erase @ s + beta[:, i, None, None] * outer(k[:, i], v[:, i])
+        return s, jnp.einsum("hk,hkv->hv", q, s) / np.sqrt(k.shape[-1])
+
+    return jax.lax.scan(token, 0 * outer(k[0, :, 0], v[0, :, 0]), (q, k, v, beta, decay))[1]
+
+
+def delta_product(w, x, config, rule=delta_steps):
+    steps = getattr(config, "steps", 1)
+    q, k, v = (a.reshape(len(x), -1) for a in filtered(w, x, config))
+    q, k = (a.reshape(len(x), config.key_heads, -1, config.key_dim) for a in (q, k))
+    q, k = (unit(a).repeat(config.heads // config.key_heads, axis=1) for a in (q, k))
+    v = v.reshape(len(x), config.heads, steps, -1)
+    step = jax.nn.softplus(x @ w["step.kernel"] + w["step_bias"])
+    beta = 2 * jax.nn.sigmoid(heads_of(x @ w["strength.kernel"], config))
+    decay = jnp.exp(-step * jnp.exp(w["log_rate"]))[..., None]
+    return gated_output(w, x, rule(q[:, :, 0], k, v, beta, decay))
+
+
+def kimi_delta(w, x, config, rule=delta_steps):
+    q, k, v = filtered(w, x, config)
+    step = jax.nn.softplus(x @ w["step_down.kernel"] @ w["step_up.kernel"] + w["step_bias"])
+    decay = jnp.exp(-jnp.exp(w["log_rate"])[:, None] * heads_of(step, config))
+    beta = 2 * jax.nn.sigmoid(x @ w["strength.kernel"])
+    y = rule(unit(q), unit(k)[:, :, None], v[:, :, None], beta[..., None], decay)
+    y = y / jnp.sqrt((y**2).mean(-1, keepdims=True) + 1e-5) * w["norm.gain"]
+    gate = x @ w["gate_down.kernel"] @ w["gate_up.kernel"] + w["gate_up.bias"]
+    return (y.reshape(len(x), -1) * jax.nn.sigmoid(gate)) @ w["out.kernel"]
+
+
+def squared_weights(q, k, v):
+    weights = jnp.tril(jnp.einsum("ihd,jhd->hij", q, k) ** 2 / q.shape[-1])
+    return jnp.einsum("hij,jhv->ihv", weights / (weights.sum(-1, keepdims=True) + 1e-6), v)
+
+
+def rebased(w, x, config, rule=squared_weights):
+    q, k, v = (heads_of(x @ w[f"{n}.kernel"], config) for n in ("query", "key", "value"))
+
+    def norm(a, name):
+        a = (a - a.mean(-1, keepdims=True)) / jnp.sqrt(a.var(-1, keepdims=True) + 1e-5)
+        return a * w[f"{name}.gain"] + w[f"{name}.bias"]
+
+    y = rule(norm(q, "query_norm"), norm(k, "key_norm"), v)
+    return y.reshape(len(x), -1) @ w["out.kernel"]
+
+
+def softmax_attention(q, k, v, window):
+    length, dim = len(q), q.shape[-1]
+    turn = np.exp(1j * np.arange(length)[:, None, None] * 1e4 ** (-np.arange(0, dim, 2) / dim))
+    q, k = ((a[..., : dim // 2] + 1j * a[..., dim // 2 :]) * turn for a in (q, k))
+    k, v = (a.repeat(q.shape[1] // a.shape[1], axis=1) for a in (k, v))
+    scores = jnp.einsum("ihd,jhd->hij", q.conj(), k).real / np.sqrt(dim)
+    lag = np.subtract.outer(range(length), range(length))
+    weights = jax.nn.softmax(scores, where=(lag >= 0) & (lag < window))
+    return jnp.einsum("hij,jhd->ihd", weights, v).reshape(length, -1)
+
+
+def canon_attention(w, x, config):
+    def canon(index, name):
+        u, taps = x @ w[f"{name}.kernel"], w[f"convs.{index}.kernel"][::-1]
+        u += sum(tap * jnp.pad(u, ((lag, 0), (0, 0)))[: len(x)] for lag, tap in enumerate(taps))
+        return u.reshape(len(x), -1, WIDTH // config.heads)
+
+    qkv = map(canon, range(3), ("query", "key", "value"))
+    return softmax_attention(*qkv, len(x)) @ w["out.kernel"]
+
+
+def parallel(w, x, config):
+    near, far = (
+        {key.removeprefix(f"branches.{name}."): x for key, x in w.items()}
+        for name in ("near", "far")
+    )
+    q, k, v = (x @ near[f"{name}.kernel"] for name in ("query", "key", "value"))
+    q, k = (
+        a / jnp.sqrt((a**2).mean(-1, keepdims=True) + 1e-5) * near[f"{name}_norm.gain"]
+        for a, name in ((q, "query"), (k, "key"))
+    )
+    y = softmax_attention(*(heads_of(a, config.mixers["near"]) for a in (q, k, v)), 4)
+    return 2 * y @ near["out.kernel"] + linear(far, 0.5 * x, config.mixers["far"])
+
+
 DEFINITIONS = {
+    "negative_eigenvalues": delta_product,
+    "delta_product": delta_product,
+    "kimi_delta": kimi_delta,
+    "rebased": rebased,
+    "canon_attention": canon_attention,
+    "parallel": parallel,
     "linear": linear,
     "cosformer": linear,
     "scalar_decay": scalar_decay,
@@ -219,3 +318,11 @@ def test_mamba2_holds_its_step_between_its_limits():
         return mixer(np.linspace(-30, 30, 40, dtype=np.float32).reshape(1, 5, 8))[0]
 
     np.testing.assert_array_equal(outputs(mixer, -20.0), outputs(mixer, 20.0))
+
+
+@pytest.mark.parametrize(
+    "heads, half_lives", [(1, [1003]), (2, [5, 181_704]), (4, [5, 177, 5678, 181_704])]
+)
+def test_any_number_of_decaying_heads_has_a_long_memory(heads, half_lives):
+    rates = log_decay(mixers.TaylorConfig(heads=heads, decay=True))
+    np.testing.assert_allclose(np.log(0.5) / rates, half_lives, rtol=0.04)

@@ -11,7 +11,7 @@ from based_jax import ModelConfig, load_config
 from based_jax.config.loading import from_fields, to_fields, with_overrides
 from based_jax.mixers import base
 from based_jax.model.weights import Blueprint
-from based_jax.nn import Affects
+from based_jax.nn import Affects, kinds
 from based_jax.runs.identity import Record, Work
 from pallas_kernels.errors import UserError
 from tests.cli.commands import SMALL, based, mistake, write_text
@@ -25,11 +25,11 @@ GUARDED = SOURCE + '\nif __name__ == "__main__":\n    work()\n'
 @pytest.fixture
 def restart(monkeypatch, tmp_path):
     """Forgets the user's mixers, as a new process would."""
-    ours = {k: m for k, m in base._BY_KIND.items() if ":" not in k}
+    ours = {k: m for k, m in kinds._BY_KIND.items() if ":" not in k[1]}
 
     def forget():
-        monkeypatch.setattr(base, "_BY_KIND", dict(ours))
-        monkeypatch.setattr(base, "_BY_CONFIG", {m.config_class: m for m in ours.values()})
+        monkeypatch.setattr(kinds, "_BY_KIND", dict(ours))
+        monkeypatch.setattr(kinds, "_BY_CONFIG", {m.config_class: m for m in ours.values()})
         sys.modules.pop("my_script", None)
 
     monkeypatch.chdir(tmp_path)

@@ -9,9 +9,9 @@ import pytest
 from flax import nnx
 
 import based_jax
-from based_jax import mixers
+from based_jax.blocks import Call
+from based_jax.blocks.base import Block
 from based_jax.config.presets import preset_model, preset_paths
-from based_jax.model.block import Block
 from based_jax.model.weights import Blueprint, weights_of
 from based_jax.nn.layers import dropout
 from based_jax.nn.rotary import rotate
@@ -152,8 +152,9 @@ def test_dropout_needs_a_key_and_keeps_the_mean():
 
 def test_the_mixer_and_the_mlp_are_dropped_apart():
     config = dataclasses.replace(CONFIG, mlp="identity", dropout=0.5)
-    block, ones = Block(config, mixers.SmallConvConfig(), rngs=nnx.Rngs(0)), np.ones((1, 20, 16))
-    rows = jax.jit(Block.after_mixing)(block, ones, ones, jax.random.key(0))[0]
+    block, ones = small_model(config).blocks[0], np.ones((1, 20, 16), np.float32)
+    call = Call(block, key=jax.random.key(0))
+    rows = call.add(call.add(0 * ones, ones), 3 * ones)[0]
     assert max(len(set(row)) for row in rows.tolist()) == 4
 
 

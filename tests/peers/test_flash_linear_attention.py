@@ -6,9 +6,12 @@ import runpy
 import numpy as np
 import pytest
 
+from based_jax.model.weights import weights_of
 from pallas_kernels.core.comparison import random_like
-from tests.kernels.backends import assert_close, both_passes
+from tests.kernels.backends import assert_close, both_passes, normal
 from tests.kernels.test_linear import in_pieces, sample
+from tests.mixers import test_definitions as definitions
+from tests.mixers.test_contracts import CONFIGS, WIDTH, build, call
 
 pytestmark = pytest.mark.peers
 
@@ -23,13 +26,56 @@ REFERENCES = {
 }
 
 
+def theirs(folder, name):
+    """The package imports Triton, so it is kept off the path, where transformers would find it."""
+    return runpy.run_path(f"{os.environ['FLA_ROOT']}/fla/ops/{folder}/naive.py")[name]
+
+
+def one_row(*arrays):
+    import torch
+
+    return [torch.tensor(np.array(x))[None] for x in arrays]
+
+
+def their_product(q, k, v, beta, decay):
+    steps = k.shape[2]
+    k, v, beta = (np.concatenate(np.swapaxes(np.array(x), 1, 2)) for x in (k, v, beta))
+    rule = theirs("gated_delta_product", "naive_recurrent_gated_delta_product")
+    tokens = one_row(q, k, v, np.log(decay[..., 0]), beta)
+    return rule(*tokens, q.shape[-1] ** -0.5, num_householder=steps)[0][0].numpy()
+
+
+def their_kimi(q, k, v, beta, decay):
+    tokens = one_row(q, k[:, :, 0], v[:, :, 0], np.log(decay), beta[..., 0])
+    return theirs("kda", "naive_recurrent_kda")(*tokens)[0][0].numpy()
+
+
+def their_rebased(*qkv):
+    out = theirs("rebased", "naive_parallel_rebased")(*(x.transpose(1, 2) for x in one_row(*qkv)))
+    return out[0].transpose(0, 1).numpy()
+
+
+@pytest.mark.parametrize(
+    "name, rule",
+    [
+        ("negative_eigenvalues", their_product),
+        ("delta_product", their_product),
+        ("kimi_delta", their_kimi),
+        ("rebased", their_rebased),
+    ],
+)
+def test_a_mixer_with_their_rule_between_its_projections(name, rule):
+    mixer, x = build(name), normal(0, (1, 70, WIDTH))[0]
+    want = definitions.DEFINITIONS[name](weights_of(mixer), x[0], CONFIGS[name], rule)
+    assert_close(call(mixer, x)[0][0], want, 1e-4)
+
+
 @pytest.mark.parametrize("gate, delta", REFERENCES)
 def test_outputs_state_and_gradients(gate, delta):
     import torch
 
     folder, name, heads_first = REFERENCES[gate, delta]
-    # The package imports Triton, so it is kept off the path, where transformers would find it too.
-    reference = runpy.run_path(f"{os.environ['FLA_ROOT']}/fla/ops/{folder}/naive.py")[name]
+    reference = theirs(folder, name)
     inputs = sample("float32", gate, delta, batch=2, length=131, heads=2, dims=(16, 7))
     cotangents = random_like({"out": inputs["v"], "memory": inputs["memory"]})
 

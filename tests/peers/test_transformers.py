@@ -21,6 +21,10 @@ DELTA = {"linear_key_head_dim": 6, "linear_value_head_dim": 10, "linear_conv_ker
 QWEN3_5 = LLAMA | DELTA | {"head_dim": 8, "layer_types": ["full_attention", "linear_attention"]}
 GRANITE = LLAMA | {"num_local_experts": 0, "shared_intermediate_size": 28, "mamba_d_state": 5}
 GRANITE |= {"mamba_n_heads": 6, "mamba_chunk_size": 16}
+OLMO = LLAMA | {"pad_token_id": 0, "eos_token_id": 1}
+FALCON = LLAMA | {"mamba_n_heads": 6, "mamba_d_state": 5, "mamba_chunk_size": 16}
+NEMOTRON = LLAMA | {"head_dim": 10, "mamba_num_heads": 6, "mamba_head_dim": 7, "n_groups": 3}
+NEMOTRON |= {"ssm_state_size": 5, "chunk_size": 16}
 
 
 def yarn(**more):
@@ -117,6 +121,80 @@ VARIANTS = {
     "granite, no Mamba": (
         "granitemoehybrid",
         GRANITE | {"layer_types": ["full_attention"] * 2, "attention_multiplier": 0.1},
+    ),
+    "olmo, no positions": (
+        "olmo_hybrid",
+        OLMO
+        | DELTA
+        | {
+            "layer_types": ["full_attention", "linear_attention", "full_attention"],
+            "num_hidden_layers": 3,
+            "linear_num_key_heads": 2,
+            "linear_allow_neg_eigval": False,
+            "attention_bias": True,
+            "rms_norm_eps": 0.01,
+            "tie_word_embeddings": True,
+            "rope_parameters": {"rope_type": "default", "rope_theta": None},
+        },
+    ),
+    "olmo, its defaults": ("olmo_hybrid", OLMO | {"head_dim": 6} | yarn()),
+    "falcon, every multiplier": (
+        "falcon_h1",
+        FALCON
+        | {
+            "mamba_d_ssm": 30,
+            "mamba_n_groups": 3,
+            "mamba_rms_norm": True,
+            "mamba_norm_before_gate": False,
+            "mamba_proj_bias": True,
+            "head_dim": 10,
+            "mlp_bias": True,
+            "lm_head_multiplier": 0.3,
+            "embedding_multiplier": 5.6,
+            "mlp_multipliers": [0.4, 0.7],
+            "key_multiplier": 0.39,
+            "attention_in_multiplier": 0.8,
+            "attention_out_multiplier": 0.6,
+            "ssm_multipliers": [0.3, 0.5, 0.7, 1.3, 1.7],
+            "ssm_in_multiplier": 1.25,
+            "ssm_out_multiplier": 0.23,
+        },
+    ),
+    "falcon, a norm before the gate": (
+        "falcon_h1",
+        FALCON
+        | {
+            "mamba_d_ssm": None,
+            "mamba_expand": 3,
+            "mamba_n_groups": 2,
+            "mamba_rms_norm": True,
+            "projectors_bias": True,
+            "attention_bias": True,
+            "mamba_conv_bias": False,
+            "mamba_d_conv": 2,
+            "tie_word_embeddings": True,
+            "time_step_limit": (0.02, 0.3),
+        }
+        | yarn(),
+    ),
+    "falcon, no norm": ("falcon_h1", FALCON | {"mamba_d_ssm": 18}),
+    "nemotron, biases": (
+        "nemotron_h",
+        NEMOTRON
+        | {
+            "hybrid_override_pattern": "-M*--M",
+            "use_bias": True,
+            "mlp_bias": True,
+            "attention_bias": True,
+            "use_conv_bias": False,
+            "conv_kernel": 3,
+            "layer_norm_epsilon": 0.01,
+            "time_step_limit": (0.02, 0.3),
+        },
+    ),
+    "nemotron, no MLP": (
+        "nemotron_h",
+        NEMOTRON | {"hybrid_override_pattern": "*M", "tie_word_embeddings": True},
     ),
     "lfm2, biases": (
         "lfm2",

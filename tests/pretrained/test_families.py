@@ -23,7 +23,7 @@ from pallas_kernels.errors import UserError
 from tests.cli.commands import based, mistake
 from tests.pretrained.test_golden import GOLDEN, call, golden, logits_in_pieces
 
-HYBRIDS = ["qwen3_5", "granite_hybrid", "lfm2"]
+HYBRIDS = ["qwen3_5", "granite_hybrid", "lfm2", "olmo_hybrid", "falcon_h1", "nemotron_h"]
 FAMILIES = ["llama3", "qwen2", "qwen3", "qwen3_5_vision", "mamba", "mamba2", *HYBRIDS]
 every_family = pytest.mark.parametrize("name", FAMILIES)
 
@@ -72,7 +72,8 @@ def test_in_pieces_token_by_token_and_packed(name):
     close(packed[0, 11:].reshape(2, 75, -1), io["logits"])
 
 
-@every_family
+# The library saves Olmo's filters in another cut than the released one, which we write.
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "olmo_hybrid"])
 def test_an_export_has_the_librarys_own_tensors(name, tmp_path, capsys):
     based("export", "--checkpoint", folder_of(name), "--output", tmp_path, "--format=transformers")
     assert "no tokenizer" in capsys.readouterr().err
@@ -87,6 +88,22 @@ def test_an_export_has_the_librarys_own_tensors(name, tmp_path, capsys):
     assert not list(differences(model_config(folder_of(name)), model_config(tmp_path)))
     longest = json.loads((tmp_path / "config.json").read_text()).get("max_position_embeddings")
     assert (longest is None) == name.startswith("mamba")
+
+
+def test_olmo_loads_back_after_an_export(tmp_path):
+    model = based_jax.load(folder_of("olmo_hybrid"))
+    based_jax.save(model, tmp_path, format="transformers")
+    again = based_jax.load(tmp_path)
+    assert not list(differences(model.config, again.config))
+    np.testing.assert_equal(*(jax.device_get(weights_of(m)) for m in (model, again)))
+
+
+@pytest.mark.parametrize(
+    "change", [{"layers_block_type": ["mlp", "moe"]}, {"mlp_hidden_act": "silu"}]
+)
+def test_a_nemotron_that_we_lack_is_refused_by_name(change, tmp_path):
+    with pytest.raises(UserError, match=f"{min(change)}=.* is not implemented"):
+        based_jax.load(changed("nemotron_h", tmp_path, **change))
 
 
 @pytest.mark.parametrize("name", ["based_a", "based_decay", "attn_a", "mamba_a"])
@@ -312,7 +329,8 @@ def test_a_hybrid_is_sharded_as_it_loads(name):
     auto = (jax.sharding.AxisType.Auto,) * 3
     mesh = jax.make_mesh((2, 2, 2), ("data", "fsdp", "tensor"), auto)
     model, (_, io) = based_jax.load(folder_of(name), mesh=mesh), golden(f"transformers/{name}")
-    assert model.blocks[0].mixer.value.kernel[...].sharding.spec == jax.P("fsdp", "tensor")
+    value = next(x for key, x in weights_of(model).items() if key.endswith("value.kernel"))
+    assert value.sharding.spec == jax.P("fsdp", "tensor")
     with jax.set_mesh(mesh):
         logits, _ = call(model, np.tile(io["input_ids"], (2, 1)), None)
     np.testing.assert_allclose(logits[2:], io["logits"], atol=2e-4)

@@ -103,8 +103,9 @@ def _taylor(model: Settings, settings: Settings) -> tuple[str, TaylorConfig]:
         model.require("fixed_decay", True, default=False)
         model.require("decay_denom", False, default=True)
     exponent = float(model.get("decay_const", int | float, -3))
+    step = 1.0 if gated else None  # However many heads there are.
     return "taylor", TaylorConfig(
-        heads=heads, feature_dim=feature_dim, decay=gated, decay_exponent=exponent
+        heads=heads, feature_dim=feature_dim, decay=gated, decay_exponent=exponent, decay_step=step
     )
 
 

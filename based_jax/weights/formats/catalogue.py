@@ -7,7 +7,18 @@ from based_jax.model.config import ModelConfig
 from based_jax.model.equivalence import differences
 from based_jax.tokenizers import Tokenizer
 from based_jax.tokenizers.export import is_qwen2s_kind
-from based_jax.weights.formats import authors, authors_mamba, granite, lfm2, llama, mamba, qwen
+from based_jax.weights.formats import (
+    authors,
+    authors_mamba,
+    falcon,
+    granite,
+    lfm2,
+    llama,
+    mamba,
+    nemotron,
+    olmo,
+    qwen,
+)
 from based_jax.weights.formats.family import Family
 from based_jax.weights.formats.settings import Settings
 from pallas_kernels.errors import UserError
@@ -25,6 +36,9 @@ BY_MODEL_TYPE = {
     "mamba2": mamba.MAMBA2,
     "granitemoehybrid": granite.GRANITE,
     "lfm2": lfm2.LFM2,
+    "olmo_hybrid": olmo.OLMO_HYBRID,
+    "falcon_h1": falcon.FALCON_H1,
+    "nemotron_h": nemotron.NEMOTRON_H,
 }
 BY_FORMAT = {
     "transformers": [*dict.fromkeys(BY_MODEL_TYPE.values()), llama.WITH_ZERO_BIAS],

@@ -65,7 +65,7 @@ GRANITE = Family(
             same("mamba_n_groups", "mamba2.groups", default=1),
             same("mamba_d_state", "mamba2.state_dim", default=256),
             same("mamba_d_conv", "mamba2.taps", default=4),
-            same("mamba_expand", "mamba2.expansion", default=2),
+            mamba.expansion("mamba_expand"),
             same("mamba_proj_bias", "mamba2.bias", bool, False),
             same("mamba_conv_bias", "mamba2.conv_bias", bool, True),
             mamba.head_width("mamba_d_head"),

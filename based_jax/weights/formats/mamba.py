@@ -72,7 +72,8 @@ def head_width(key: str) -> Row:
     """They state what the other sizes imply."""
 
     def width(flat: Flat) -> int:
-        return flat["mamba2.expansion"] * flat["width"] // flat["mamba2.heads"]
+        channels = flat.get("mamba2.channels") or flat["mamba2.expansion"] * flat["width"]
+        return channels // flat["mamba2.heads"]
 
     def read(settings: Settings, flat: Flat) -> Flat:
         settings.require(key, width(flat), "auto")
@@ -98,6 +99,12 @@ def step_limits(key: str) -> Row:
         return {key: [least, float(most)]}
 
     return Row(read, write)
+
+
+def expansion(key: str) -> Row:
+    """Ours may state the channels in its place."""
+    row = same(key, "mamba2.expansion", default=2)
+    return row._replace(write=lambda flat: {key: max(flat["mamba2.channels"] // flat["width"], 1)})
 
 
 STEP_LIMITS = step_limits("time_step_limit")
@@ -147,7 +154,7 @@ MAMBA2 = Family(
         [
             *llama.identity("mamba2", "Mamba2ForCausalLM"),
             *_shared("mamba2", state_dim=128, tied=False),
-            same("expand", "mamba2.expansion", default=2),
+            expansion("expand"),
             same("num_heads", "mamba2.heads", default=128),
             same("n_groups", "mamba2.groups", default=8),
             head_width("head_dim"),

@@ -51,6 +51,15 @@ class Settings:
             raise self.refuse(key, value)
         return float(value)
 
+    def numbers(self, key: str, count: int) -> tuple[float, ...]:
+        """A list of multipliers, which are 1 if it is absent."""
+        values = self.get(key, list, [1.0] * count)
+        if len(values) != count or not all(
+            type(x) in (int, float) and 0 <= x < 1e300 for x in values
+        ):
+            raise self.refuse(key, values)
+        return tuple(map(float, values))
+
     def switch(self, key: str, default: bool) -> bool:
         return self.get(key, bool, default)
 

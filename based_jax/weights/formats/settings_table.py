@@ -7,9 +7,10 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from based_jax.mixers.base import mixer_for, mixer_of_kind
+from based_jax.blocks import SwiGLUConfig
 from based_jax.model import equivalence
 from based_jax.model.config import MAX_DEPTH, ModelConfig
+from based_jax.nn import kinds
 from based_jax.weights.formats.settings import REQUIRED, Settings
 
 Flat = dict[str, Any]
@@ -59,18 +60,18 @@ def all_layers(depth: str, kind: str) -> Row:
     )
 
 
-def listed_layers(kinds: Mapping[str, str], default: Callable[[Settings, int], list[str]]) -> Row:
-    """From `layer_types`, whose words `kinds` maps to our mixers. The first for each is written."""
+def listed_layers(mixers: Mapping[str, str], default: Callable[[Settings, int], list[str]]) -> Row:
+    """From `layer_types`, whose words `mixers` maps to kinds. The first for each is written."""
 
     def read(settings: Settings, _: Flat) -> Flat:
         depth = depth_in(settings, "num_hidden_layers")
         words = settings.get("layer_types", list, default(settings, depth))
-        if len(words) != depth or any(str(word) not in kinds for word in words):
+        if len(words) != depth or any(str(word) not in mixers for word in words):
             raise settings.refuse("layer_types", words)
-        return {"layers": [kinds[word] for word in words]}
+        return {"layers": [mixers[word] for word in words]}
 
     def write(flat: Flat) -> Flat:
-        words = {kind: word for word, kind in reversed(list(kinds.items()))}
+        words = {kind: word for word, kind in reversed(list(mixers.items()))}
         types = [words[kind] for kind in flat["layers"]]
         return {"num_hidden_layers": len(types), "layer_types": types}
 
@@ -112,18 +113,28 @@ class SettingsTable:
 
     def write(self, config: ModelConfig) -> Flat:
         """Each kind of layer is described by its first. Reading it back shows what that lost."""
-        mixers = [config.mixers[name] for name in config.layer_names]
-        flat = equivalence.model_settings(config) | {"layers": [mixer_for(m).kind for m in mixers]}
-        for mixer in [*map(_stand_in, self.kinds), *reversed(mixers)]:
-            for key, value in equivalence.mixer_settings(mixer, config.width).items():
-                flat[f"{_section(mixer_for(mixer).kind)}.{key}"] = value
+        layers = [config.layer(name) for name in config.layer_names]
+        flat = equivalence.model_settings(config)
+        flat["layers"] = [kinds.class_for(layer.mixer).kind for layer in layers]
+        parts = [*map(_stand_in, self.kinds), SwiGLUConfig()]
+        for layer in reversed(layers):
+            parts += [*kinds.with_inner(layer.mixer), layer.mlp]
+            if kinds.class_for(layer.mlp).kind != "none":
+                flat["mlp_width"] = layer.mlp_width
+        for part in parts:
+            for key, value in equivalence.part_settings(part, config.width).items():
+                flat[f"{_section(kinds.class_for(part).kind)}.{key}"] = value
         return {key: value for row in self.rows for key, value in row.write(flat).items()}
 
 
 def _mixer(kind: str, flat: Flat) -> Any:
-    config_class = mixer_of_kind(kind).config_class
+    """A `parallel` one holds the mixers that `parallel.kinds` lists, each named for its kind."""
+    config_class = kinds.of_kind("mixer", kind).config_class
     names = {field.name for field in dataclasses.fields(config_class)}
-    return config_class(**{k: v for k, v in _within(flat, _section(kind)).items() if k in names})
+    settings = {k: v for k, v in _within(flat, _section(kind)).items() if k in names}
+    if inner := flat.get(f"{kind}.kinds"):
+        settings["mixers"] = {name: _mixer(name, flat) for name in inner}
+    return config_class(**settings)
 
 
 def _section(kind: str) -> str:

@@ -40,6 +40,11 @@ def plain(theirs: str, ours: str, offset: int = 0) -> Weight:
     return Weight(theirs, (ours,), offset=offset)
 
 
+def under(owner: str, rows: Sequence[Weight]) -> list[Weight]:
+    """The rows of a part that lies one level further down in our model."""
+    return [row._replace(ours=tuple(f"{owner}.{name}" for name in row.ours)) for row in rows]
+
+
 def linear(theirs: str, *ours: str, by_head: bool = False, taps: bool = False) -> list[Weight]:
     """A layer's matrix or taps, and its bias for the models that have one."""
     kernels, biases = (tuple(f"{name}.{part}" for name in ours) for part in ("kernel", "bias"))
@@ -86,6 +91,8 @@ class WeightsTable:
         block: the rows of every layer.
         mixers: the rows of each kind of mixer.
         repeats_tied: whether a tied head is written too.
+        blocks: further rows of the layers that have each kind of mixer.
+        alternatives: some of those layers' weights under other names, which are only read.
     """
 
     embedding: Sequence[str]
@@ -94,6 +101,8 @@ class WeightsTable:
     block: Sequence[Weight]
     mixers: Mapping[str, Sequence[Weight]]
     repeats_tied: bool = False
+    blocks: Mapping[str, Sequence[Weight]] = dataclasses.field(default_factory=dict)
+    alternatives: Mapping[str, Sequence[Weight]] = dataclasses.field(default_factory=dict)
 
     def read(
         self, stored: Mapping[str, Tensor], blueprint: Blueprint, source: str
@@ -112,7 +121,10 @@ class WeightsTable:
         tables = {
             n: claim(names, blueprint.shapes[n].shape) for n, names in self._tables(blueprint)
         }
-        rows = [(row, claim([row.name], row.their_shape)[0]) for row in self._rows(blueprint)]
+        others = [row for row in self._rows(blueprint, other=True) if bare(row.name) in unclaimed]
+        covered = {name for row in others for name in row.shapes}
+        usual = [row for row in self._rows(blueprint) if not covered.issuperset(row.shapes)]
+        rows = [(row, claim([row.name], row.their_shape)[0]) for row in usual + others]
         if unclaimed:
             name = min(unclaimed.values())
             raise UserError(f"{source} has the unknown weight {name}; check its config.json")
@@ -143,19 +155,21 @@ class WeightsTable:
             return [("embedding", [*self.embedding, HEAD])]
         return [("embedding", self.embedding), ("head", [HEAD])]
 
-    def _rows(self, blueprint: Blueprint) -> Iterator[_Placed]:
+    def _rows(self, blueprint: Blueprint, other: bool = False) -> Iterator[_Placed]:
         def placed(rows: Sequence[Weight], theirs: str, ours: str, heads: int) -> Iterator[_Placed]:
             for row in rows:
                 if ours + row.ours[0] in blueprint.shapes:
                     shapes = {ours + n: blueprint.shapes[ours + n].shape for n in row.ours}
                     yield _Placed(row, theirs + row.theirs, shapes, heads if row.by_head else 1)
 
-        yield from placed([self.final_norm], "", "", 1)
+        yield from placed([] if other else [self.final_norm], "", "", 1)
         for index, name in enumerate(blueprint.config.layer_names):
             mixer, theirs = blueprint.config.mixers[name], f"{self.layer}.{index}."
-            rows, heads = self.mixers[mixer_for(mixer).kind], getattr(mixer, "heads", 1)
-            yield from placed(self.block, theirs, f"blocks.{index}.", 1)
-            yield from placed(rows, theirs, f"blocks.{index}.mixer.", heads)
+            kind, heads = mixer_for(mixer).kind, getattr(mixer, "heads", 1)
+            rows = [*self.block, *self.blocks.get(kind, ()), *under("mixer", self.mixers[kind])]
+            if other:
+                rows = list(self.alternatives.get(kind, ()))
+            yield from placed(rows, theirs, f"blocks.{index}.", heads)
 
 
 def bare(name: str) -> str:

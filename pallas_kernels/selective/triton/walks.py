@@ -199,7 +199,7 @@ def _sum_to_row(
 def _gather(gathered: tl.tensor, tile: tl.tensor, i: tl.constexpr) -> tl.tensor:
     """Sums each warp's rows of token `i`'s tile, and keeps that in one of those rows."""
     sums = tl.sum(tl.reshape(tile, gathered.shape), 1)[:, None, :]
-    return tl.where(tl.arange(0, WARP_ROWS)[None, :, None] == i % WARP_ROWS, sums, gathered)
+    return tl.where(tl.arange(0, WARP_ROWS)[None, :, None] == i % WARP_ROWS.value, sums, gathered)
 
 
 @triton.jit

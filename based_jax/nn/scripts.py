@@ -1,4 +1,4 @@
-"""Mixers that a script defines: its name in a config, and whether importing it is harmless."""
+"""Classes that a script defines: its name in a config, and whether importing it is harmless."""
 
 import ast
 import importlib.util
@@ -35,7 +35,7 @@ def module_of(home: str) -> str:
     return home.removesuffix(SUFFIX).replace("/", ".") if home.endswith(SUFFIX) else home
 
 
-def check_importable(script: str, kind: str) -> None:
+def check_importable(script: str, what: str) -> None:
     """Raises unless `script` is on Python's path, and importing it would only define things."""
     try:
         spec = importlib.util.find_spec(module_of(script))
@@ -43,17 +43,16 @@ def check_importable(script: str, kind: str) -> None:
         spec = None
     if spec is None or not (spec.origin or "").endswith(SUFFIX):
         raise UserError(
-            f"the mixer {kind} was defined in a script; add the folder that holds {script} "
-            "to PYTHONPATH"
+            f"{what} was defined in a script; add the folder that holds {script} to PYTHONPATH"
         )
     path = pathlib.Path(spec.origin or "")
     try:
         line = min(_lines_that_act(ast.parse(path.read_bytes())), default=None)
     except (OSError, SyntaxError) as error:
-        raise UserError(f"cannot import the mixer {kind}: {error}") from error
+        raise UserError(f"cannot import {what}: {error}") from error
     if line is not None:
         raise UserError(
-            f"importing the mixer {kind} would run line {line} of {path} again; "
+            f"importing {what} would run line {line} of {path} again; "
             'move that under `if __name__ == "__main__":`'
         )
 
