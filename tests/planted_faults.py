@@ -52,8 +52,8 @@ FAULTS = [
     Fault(
         "Gated DeltaNet's keys are not normalised",
         "based_jax/mixers/gated_deltanet.py",
-        "_unit(t.k)",
-        "t.k",
+        "-0.5, unit(k)",
+        "-0.5, k",
         "mixers/test_definitions.py::test_outputs_and_gradients[gated_deltanet]",
     ),
     Fault(
@@ -86,9 +86,9 @@ FAULTS = [
     ),
     Fault(
         "the mixer and the MLP share a dropout mask",
-        "based_jax/model/block.py",
-        "self.dropout, key, 1)",
-        "self.dropout, key, 0)",
+        "based_jax/blocks/call.py",
+        "next(self._sites))",
+        "0)",
         "model/test_language_model.py::test_the_mixer_and_the_mlp_are_dropped_apart",
     ),
     Fault(
@@ -136,8 +136,8 @@ FAULTS = [
     Fault(
         "microbatches count equally, whatever their labels",
         "based_jax/training/step.py",
-        "optax.tree.scale(labels, result)",
-        "optax.tree.scale(1 / count, result)",
+        "optax.tree.scale(labels, sums)",
+        "optax.tree.scale(1 / count, sums)",
         "training/test_python.py::test_an_optimizer_and_an_objective_are_applied_as_they_are",
     ),
     Fault(

@@ -3,7 +3,8 @@
 Inside a chunk the weights come straight from q·k. Earlier chunks are read from the memory, a
 [value_dim + 1, features] matrix whose last row is the denominator: values carry an extra 1.
 The backward pass is one reversed scan over the memory that entered each chunk, and makes the
-features again. Large memories are not saved, but rebuilt by a scan before it.
+features again. Those memories are not saved, but rebuilt by a scan before it: they would double
+what every layer keeps.
 
 Chunks are [batch, heads, dim, time]. With time last, a feature is the product of two whole
 rows, which vectorises. Matmuls and the saved output are float32 for inputs of any type; see
@@ -37,8 +38,6 @@ from pallas_kernels.taylor.forgetting import Decays, average_with_own, gate_grad
 CHUNK = 64
 # With no state to return, one chunk this long costs less than two and their features.
 LONE_CHUNK = 256
-# The most features, for each token of a chunk, at which keeping every memory beats rebuilding it.
-KEPT_FEATURES = 3
 TILES = [{"chunk": size} for size in (32, 64, 128, 256)]
 
 
@@ -166,8 +165,6 @@ class _Terms:
 def _scan_forward(
     qkv: tuple, memory: jax.Array | None, chunks: _Chunk, log_decay: jax.Array | None
 ) -> tuple:
-    keeps = feature_count(qkv[0].shape[-1]) <= KEPT_FEATURES * chunks.documents.shape[-1]
-
     def step(carry: tuple, chunk: _Chunk) -> tuple:
         memory, out = carry
         t = _Terms(qkv, chunk, log_decay)
@@ -176,21 +173,21 @@ def _scan_forward(
         else:
             numerator = t.einsum("bhvj,bhji->bhvi", t.v, t.weights * t.decay)
             sums = jnp.concatenate([numerator, t.weights.sum(axis=2, keepdims=True)], axis=2)
-        entering = memory
         if memory is not None:
             sums += t.read * t.einsum("bhvf,bhfi->bhvi", memory, t.query_features())
             memory = t.remember(memory)
         reciprocal = 1 / sums[:, :, -1:]
         piece = sums[:, :, :-1] * reciprocal
-        return (memory, chunk.write(out, piece)), (reciprocal, entering if keeps else None)
+        return (memory, chunk.write(out, piece)), reciprocal
 
-    kept: tuple
-    (final, out), kept = scan_in_pairs(step, (memory, jnp.zeros_like(qkv[2], jnp.float32)), chunks)
-    return (out, final), (qkv, memory, chunks, log_decay, out, *kept)
+    (final, out), reciprocals = scan_in_pairs(
+        step, (memory, jnp.zeros_like(qkv[2], jnp.float32)), chunks
+    )
+    return (out, final), (qkv, memory, chunks, log_decay, out, reciprocals)
 
 
 def _scan_backward(saved: tuple, cotangents: tuple) -> tuple:
-    qkv, memory, chunks, log_decay, out, reciprocals, memories = saved
+    qkv, memory, chunks, log_decay, out, reciprocals = saved
     d_out, d_memory = cotangents
     d_denominator = -(d_out * out).sum(axis=-1, keepdims=True)
 
@@ -230,8 +227,7 @@ def _scan_backward(saved: tuple, cotangents: tuple) -> tuple:
         dv += t.einsum("bhvi,bhji->bhvj", d_sums, t.weights * (1 if t.decay is None else t.decay))
         return (d_memory, tuple(map(chunk.write, gradients, (dq, dk, dv[:, :, :-1])))), d_gate
 
-    if memories is None and memory is not None:
-        memories = scan_in_pairs(rebuild, memory, chunks)[1]
+    memories = None if memory is None else scan_in_pairs(rebuild, memory, chunks)[1]
     first = d_memory, tuple(map(jnp.zeros_like, qkv))
     (d_memory, gradients), d_gate = scan_in_pairs(
         step, first, (chunks, reciprocals, memories), reverse=True

@@ -132,7 +132,7 @@ def test_an_edit_in_a_notebook_is_seen_and_only_if_the_mixer_uses_it():
         source, name = CELL.format(*blanks), f"<cell {blanks}>"
         exec(compile(source, name, "exec"), {"__name__": "__main__"})
         model = load_config("mqar", ["model.layers=['__main__:Cell']"]).model
-        return probes.of_mixers(model, 8)["mixer __main__:Cell"]
+        return probes.of_layers(model, 8)["mixer __main__:Cell"]
 
     first = fingerprint(1, 1, "a")
     assert probes_agree(first, fingerprint(1, 2, "b"))

@@ -10,7 +10,7 @@ from based_jax.data.batches import Batch
 from based_jax.model.weights import weights_of
 from based_jax.system.mesh import MeshConfig, make_mesh
 from based_jax.training.schedule import Schedule
-from based_jax.training.step import Trainer
+from based_jax.training.step import Trainer, TrainState
 from tests.kernels.backends import assert_close
 from tests.model.small import CONFIG, small_model
 
@@ -80,7 +80,11 @@ def test_no_two_microbatches_share_a_key():
         return 0.0, {"draws": jax.random.uniform(batch.key)}
 
     trainer, weights = make_trainer(microbatches=2), fresh_weights()
-    measure = jax.jit(lambda batch, step: trainer.measure(weights, batch, step, 0, objective)[0][1])
+
+    @jax.jit
+    def measure(batch, step):
+        return trainer.measure(TrainState(weights, None, step, 0, 0, objective), batch).figures
+
     # Only one microbatch has labels at a time, so the figure is that one's own draw.
     halves = [np.where(np.arange(4)[:, None] == row, TOKENS[:, 1:], -100) for row in (0, 3)]
     batches = [BATCH._replace(labels=labels) for labels in halves]

@@ -84,7 +84,7 @@ def test_a_task_is_learned_stopped_and_repeated_exactly(tmp_path):
     "change, said",
     [
         ("task.pair=3", "did you mean task.pairs"),
-        ("task.kind=other", "task.kind must be one of"),
+        ("task.kind=other", "task.kind: unknown task 'other'; use one of"),
         ("task.pairs=5", "length must be at least 20"),
         ("task.vocab_size=64", "model.vocab_size of at least 64"),
         ("examples.test=[{lenght: 8}]", "did you mean task.length"),

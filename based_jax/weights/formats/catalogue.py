@@ -74,19 +74,20 @@ def express(
         foreign = [
             f"layer {i} is {k}" for i, k in enumerate(kinds) if k not in family.weights.mixers
         ]
-        lost = foreign
+        lost, is_refused = foreign, False
         if not foreign:
             fields = family.settings.write(written := family.as_written(config))
             try:
                 lost = list(differences(written, recognise(fields, family.name)[1]))
             except UserError as error:
                 lost = [str(error).partition(": ")[2].partition(" is not implemented")[0]]
+                is_refused = True  # Which hides how much else would be lost.
             if not lost and family is qwen.QWEN2 and tokenizer and not is_qwen2s_kind(tokenizer):
                 lost = ["its tokenizer is not of the kind that AutoTokenizer builds"]
             if not lost:
                 return family, fields
-        misses.append((len(foreign), len(lost), lost[0], family.name))
-    *_, first, name = min(misses, key=lambda miss: miss[:2])
+        misses.append((len(foreign), is_refused, len(lost), lost[0], family.name))
+    *_, first, name = min(misses, key=lambda miss: miss[:3])
     raise UserError(
         f"the {format} format cannot express this model: {first}, which even its nearest family, "
         f"{name}, does not allow here; export it in our own format"
