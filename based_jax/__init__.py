@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from based_jax.blocks.base import Block
     from based_jax.blocks.mlps import MLP
     from based_jax.blocks.norms import Norm
+    from based_jax.comparison.api import compare
     from based_jax.config.loading import load_config
     from based_jax.config.schema import Config
     from based_jax.context.api import Context
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from based_jax.model.language_model import LanguageModel
     from based_jax.nn.axes import axis_rules
     from based_jax.sweeps.api import sweep
+    from based_jax.sweeps.ladder import ladder
     from based_jax.training.loop import train
     from based_jax.weights.loading import load, load_tokenizer
     from based_jax.weights.saving import save
@@ -45,10 +47,12 @@ __all__ = [
     "UserError",
     "axis_rules",
     "blocks",
+    "compare",
     "describe",
     "evaluate",
     "generate",
     "hierarchy_layers",
+    "ladder",
     "linearize",
     "load",
     "load_config",
@@ -83,6 +87,8 @@ __getattr__, __dir__ = lazy.exports(
         "model.hybrids": ["hierarchy_layers", "replace_mixers"],
         "model.language_model": ["LanguageModel"],
         "nn.axes": ["axis_rules"],
+        "comparison.api": ["compare"],
+        "sweeps.ladder": ["ladder"],
         "sweeps.api": ["sweep"],
         "description.api": ["describe"],
         "training.loop": ["train"],

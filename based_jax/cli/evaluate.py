@@ -24,7 +24,8 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("needle", False, "Scores retrieval, by length and depth.", values)
     text = "Its lengths in tokens; a quarter, a half and all of --length if unset."
     flags.DEFINE_list("needle_lengths", [], text, values)
-    flags.DEFINE_list("needle_kinds", [], "`single` or `multi`, if not both.", values)
+    text = "Among `single`, `multi`, `values` and `variables`; the first two if unset."
+    flags.DEFINE_list("needle_kinds", [], text, values)
     text = "lm-eval's tasks, or the groups paper_zero_shot, paper_recall and superglue."
     flags.DEFINE_list("tasks", [], text, values)
     flags.DEFINE_bool("chat", False, "Puts each task's prompts in the chat template.", values)

@@ -11,6 +11,8 @@ from based_jax.cli.programs.running import fail, run_program
 COMMANDS = {
     "train": ("train", "Train a model, or resume a run."),
     "sweep": ("sweep", "Compare configs, choosing each one's learning rate."),
+    "compare": ("compare", "Judge a new layer beside the baselines, on one page."),
+    "ladder": ("ladder", "Train several widths, and predict the loss of a larger one."),
     "plot": ("plot", "Overlay runs, or draw a sweep against a key, state or parameters."),
     "eval": ("evaluate", "Measure perplexity, recall, or accuracy on tasks."),
     "generate": ("generate", "Continue a prompt."),
@@ -19,7 +21,7 @@ COMMANDS = {
     "linearize": ("linearize", "Turn a Transformer into a hybrid with a small state."),
     "verify": ("verify", "Check a token store or a run against its checksums."),
     "describe": ("describe", "Count a config's parameters and state."),
-    "check": ("check", "Hold each mixer of a config to the contracts."),
+    "check": ("check", "Hold a config's mixers and its whole model to the contracts."),
     "doctor": ("doctor", "List the devices, and check each kernel on them."),
 }
 

@@ -1,6 +1,5 @@
 """`based sweep`."""
 
-from collections.abc import Callable
 from typing import Any
 
 from absl import flags
@@ -25,6 +24,11 @@ def define_flags(values: flags.FlagValues) -> None:
     text = "Keys to turn for --{}, as in {}, in the models that have them."
     flags.DEFINE_list("state_key", [], text.format("state_bytes", "mine.key_dim"), values)
     flags.DEFINE_list("parameters_key", [], text.format("parameters", "mlp_width"), values)
+    flags.DEFINE_list("tokens", [], "Budgets of training tokens, which set train.steps.", values)
+    flags.DEFINE_list("flops", [], "Budgets of training FLOPs, which set train.steps.", values)
+    flags.DEFINE_list(
+        "longer", [], "Also scores inputs this many times as long, as in 2,4.", values
+    )
     text = "The sweep's folder. The same command resumes it."
     flags.DEFINE_string("workdir", None, text, values, required=True)
     options.define_data(values, test=True)
@@ -38,10 +42,13 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
     given: Any = {name: getattr(values, name) for name in passed.split()} | {
         "vary": _axes(values.vary),
         "overrides": values.set,
-        "rates": _numbers(values, "rates", float),
-        "seeds": _numbers(values, "seeds", int),
-        "state_bytes": _numbers(values, "state_bytes", _budget),
-        "parameters": _numbers(values, "parameters", _budget),
+        "rates": options.numbers(values, "rates", float),
+        "seeds": options.numbers(values, "seeds", int),
+        "state_bytes": options.numbers(values, "state_bytes", _budget),
+        "parameters": options.numbers(values, "parameters", _budget),
+        "tokens": options.numbers(values, "tokens", _budget),
+        "flops": options.numbers(values, "flops", _budget),
+        "longer": options.numbers(values, "longer", int),
     }
     options.connect_hosts(values)
     return sweep(values.config, values.workdir, **given)
@@ -62,10 +69,3 @@ def _axes(axes: list[str]) -> dict[str, list[Any]]:
 
 def _budget(text: str) -> float | str:
     return text if text == "first" else float(text)
-
-
-def _numbers(values: flags.FlagValues, name: str, kind: Callable[[str], Any]) -> list[Any]:
-    try:
-        return [kind(text) for text in getattr(values, name)]
-    except ValueError as error:
-        raise UserError(f"--{name} takes numbers with commas between: {error}") from None

@@ -14,11 +14,19 @@ from based_jax.evaluation.results import Result
 from based_jax.evaluation.text_model import TextModel
 from based_jax.inference.scoring import score_continuations
 from based_jax.system import memory
-from based_jax.tasks.haystacks import DEPTHS, haystack
+from based_jax.tasks.haystacks import DEPTHS, haystack, many_values, variables
 
 PLOT, DOCUMENTS, Z = "needle.png", 32, 1.96
 TOKEN_BYTES = 8
 Row = dict[str, Any]
+# What makes each kind of document, and how many needles it holds.
+_KINDS = {
+    "single": (haystack, 1),
+    "multi": (haystack, DEPTHS),
+    "values": (many_values, 4),
+    "variables": (variables, 4),
+}
+_TITLES = {"single": "single-key", "multi": "multi-key", "values": "multi-value"}
 
 
 def needles(model: TextModel, asked: Request) -> tuple[Result, list[Row]]:
@@ -74,7 +82,7 @@ def draw(cells: list[Row], path: str) -> None:
             image = axes.imshow(grid, vmin=0, vmax=1, aspect="auto")
             axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths])
             axes.set_yticks(np.arange(DEPTHS + 1)[::2] - 0.5, ["start", "25%", "50%", "75%", "end"])
-            axes.set(title=f"{kind}-key", xlabel="tokens", ylabel="the needle's place")
+            axes.set(title=_TITLES.get(kind, kind), xlabel="tokens", ylabel="the needle's place")
             axes.grid(False)
         figure.colorbar(image, ax=panels, label="accuracy")
         style.save_figure(figure, path)
@@ -85,8 +93,10 @@ def _questions(model: TextModel, kind: str, length: int, count: int, seed: int) 
     tokenizer = model.tokenizer
     for index in range(count):
         rng = random.Random(f"{seed} {kind} {length} {index}")
-        depths = [index % DEPTHS] if kind == "single" else list(range(DEPTHS))
-        text, hidden = haystack(rng, length, depths, lambda text: len(tokenizer.encode(text)))
+        make, count_of_needles = _KINDS[kind]
+        stride = DEPTHS // count_of_needles
+        depths = list(range(index % stride, DEPTHS, stride))
+        text, hidden = make(rng, length, depths, lambda text: len(tokenizer.encode(text)))
         for needle in hidden:
             ends = "", needle.question, needle.question + needle.answer
             document, asked, whole = (tokenizer.encode_prompt(text + end) for end in ends)

@@ -70,8 +70,10 @@ class Request:
         checks.at_least(0, self, "slice_threshold", "seed")
         if not all(isinstance(n, numbers.Integral) and n > 0 for n in self.needle_lengths):
             raise UserError(f"needle_lengths looks like 512,2048, not {self.needle_lengths}")
-        if unknown := set(self.needle_kinds) - {"single", "multi"}:
-            raise UserError(f"needle_kinds are single and multi, not {min(unknown)!r}")
+        if unknown := set(self.needle_kinds) - {"single", "multi", "values", "variables"}:
+            raise UserError(
+                f"needle_kinds are single, multi, values and variables, not {min(unknown)!r}"
+            )
         checks.literals(self)
 
     def given(self, *keys: str) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from based_jax.blocks.parts import Layer
+from based_jax.mixers import AttentionConfig, ParallelConfig
 from based_jax.mixers.base import mixer_for, mixer_of_kind
 from based_jax.nn import checks, kinds
 from based_jax.nn.settings import Affects, setting
@@ -67,6 +68,8 @@ class ModelConfig:
         embedding_scale: multiplies each token's embedding as it enters.
         residual_scale: multiplies each mixer's and MLP's output.
         logit_scale: multiplies the logits.
+        base_width: scales first weights, learning rates and logits so that what suits this width
+            suits any, by the maximal-update parametrisation. At this width nothing changes.
     """
 
     vocab_size: int
@@ -92,9 +95,11 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    base_width: int | None = None
 
     def __post_init__(self) -> None:
         checks.at_least(1, self, "vocab_size", "width", "depth", "mlp_width", "learned_positions")
+        checks.at_least(1, self, "base_width")
         checks.literals(self)
         checks.below_one(self, "dropout", "embedding_dropout")
         checks.at_least(0, self, "norm_epsilon")
@@ -131,12 +136,30 @@ class ModelConfig:
         """The parts of the layers with that name."""
         own = self.per_layer.get(name, LayerConfig())
         return Layer(
-            mixer=self.mixers[name],
+            mixer=self._at_width(self.mixers[name]),
             block=kinds.config_of("block", own.block or self.block),
             mlp=kinds.config_of("MLP", own.mlp or self.mlp),
             norm=kinds.config_of("norm", own.norm or self.norm),
             mlp_width=own.mlp_width or self.mlp_width or 2 * self.width,
         )
+
+    @property
+    def widening(self) -> float:
+        """The width over the base width."""
+        return self.width / (self.base_width or self.width)
+
+    def _at_width(self, mixer: Any) -> Any:
+        """A head that widens with the model divides its scores by its width, and not the root."""
+        if self.widening == 1:
+            return mixer
+        if isinstance(mixer, ParallelConfig):
+            inner = {name: self._at_width(one) for name, one in mixer.mixers.items()}
+            return dataclasses.replace(mixer, mixers=inner)
+        if isinstance(mixer, AttentionConfig) and mixer.head_dim is mixer.score_scale is None:
+            return dataclasses.replace(
+                mixer, score_scale=(self.widening * self.width / mixer.heads) ** -0.5
+            )
+        return mixer
 
     def parts_around_mixers(self) -> list[Any]:
         """The configs of the blocks, MLPs and norms that it uses."""

@@ -16,6 +16,8 @@ _WITHOUT_WEIGHTS = "none", "identity"
 def model_settings(config: ModelConfig) -> dict[str, Any]:
     """The settings outside the parts, with each that is unset worked out."""
     settings = {key: x for key, x in _mathematical(config).items() if key not in _OF_LAYERS}
+    del settings["base_width"]  # What it does to a given model is in this, and in the layers.
+    settings["logit_scale"] /= config.widening
     return settings | {"mlp_width": config.mlp_width or 2 * config.width}
 
 

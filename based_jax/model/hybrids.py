@@ -15,6 +15,7 @@ from based_jax.model import stack
 from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import LanguageModel
 from based_jax.model.weights import Blueprint, weights_of
+from based_jax.model.widths import narrow_first_weights
 from based_jax.nn import kinds
 from based_jax.nn.settings import default_of
 from based_jax.system import terminal
@@ -62,6 +63,7 @@ def replaced(
         # A layer that had no mixer had no norm before it either.
         for name, weight in weights_of(block).items():
             weights.setdefault(f"blocks.{index}.{name}", weight)
+        narrow_first_weights(new, config)
         kept, fresh = weights_of(old), weights_of(new)
         if isinstance(old, Attention) and isinstance(new, TaylorAttention):
             kept["value.kernel"] = _ungrouped(old, kept["value.kernel"])

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from based_jax.model import stack
 from based_jax.model.config import ModelConfig
 from based_jax.model.positions import LearnedPositions
+from based_jax.model.widths import narrow_first_weights
 from based_jax.nn.axes import shard_count
 from based_jax.nn.explicit import on_any_mesh
 from based_jax.nn.layers import Dense, dropout, normal, parameter, precision_for, scaled
@@ -62,6 +63,7 @@ class LanguageModel(nnx.Module):
                 matrix[...] *= config.init_scale
             if self.positions is not None:
                 self.positions.table[...] *= config.init_scale
+        narrow_first_weights(self, config)
 
     def init_state(self, batch_size: int, max_length: int | None = None) -> State:
         """The state before any token. `max_length` matters only to mixers whose state grows."""
@@ -173,7 +175,9 @@ def embedded(
 
 def features_of(model: LanguageModel, h: jax.Array) -> jax.Array:
     """What the head reads, from what the last block gives."""
-    return scaled(stack.normalised(model.final_norm, h), model.config.logit_scale)
+    return scaled(
+        stack.normalised(model.final_norm, h), model.config.logit_scale / model.config.widening
+    )
 
 
 def matrices_of(model: LanguageModel) -> list[tuple[nnx.Param, Any]]:

@@ -112,6 +112,7 @@ class Dense(nnx.Module):
             self.kernel = parameter(
                 uniform(rngs, (inputs, outputs), fan_in_scale / inputs**0.5), axes
             )
+            self.kernel.set_metadata(by_fan_in=True)
         self.bias = parameter(jnp.zeros(outputs), axes[1:], decayed=False) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -212,8 +212,8 @@ def _settings(row: Row) -> dict[str, Any]:
 
 
 def _score_names(row: Row) -> Iterator[str]:
-    for split in "test", "validation":
-        for name, value in _flattened(row[split] or {}, f"{split}_"):
+    for split in "test", "validation", "longer":
+        for name, value in _flattened(row.get(split) or {}, f"{split}_"):
             if _is_number(value) and "by_distance" not in name:
                 yield name
     yield from (size for size in SIZES if size in row)

@@ -25,6 +25,7 @@ Contents = dict[str, Any]
 """Each is a fingerprint as text, "" if there is no such input, a probe, or None if unknown."""
 UNKNOWN_CODE: Fields = {}
 """The probe of code that is the user's own, but of which nothing more is known."""
+OWN_PARTS, OWN_INITIALISER = "block, MLP or norm", "first weights of the blocks"
 HELD_OUT = ("validation", "test")
 C = TypeVar("C")
 
@@ -116,6 +117,8 @@ class Record:
     def has_moved(self, work: Work, name: str) -> bool:
         """Whether `work` takes the contents of that name from another place."""
         keys = [key for key in _keys_of(name) if key in work.settings]
+        if name.startswith((OWN_PARTS, OWN_INITIALISER)):
+            keys = [key for key in work.settings if re.search(r"[._](block|mlp|norm)\.kind$", key)]
         return any(not _same_place(k, self.values.get(k), work.settings[k].value) for k in keys)
 
     def described(self, name: str) -> str:

@@ -28,7 +28,7 @@ from based_jax.model.weights import weights_of
 from based_jax.nn import kinds, variables
 from based_jax.nn.parts import Parts
 from based_jax.nn.settings import Affects
-from based_jax.runs.identity import Contents, Fields, Work, probes_agree
+from based_jax.runs.identity import OWN_INITIALISER, OWN_PARTS, Contents, Fields, Work, probes_agree
 from based_jax.testing.subject import new_subject, small_subject
 from pallas_kernels.core.settings import probing
 
@@ -55,15 +55,15 @@ def of_layers(model: ModelConfig, length: int) -> Contents:
         with probing():
             width = small_subject(model, SHORT, model.width).width
         behaviour, initialiser = _of_mixer(model, width, min(length, SHORT))
-        found["block, MLP or norm"] = behaviour
-        found[f"initialiser of the blocks@{_generator()}"] = initialiser
+        found[OWN_PARTS] = behaviour
+        found[f"{OWN_INITIALISER}@{_generator()}"] = initialiser
     return found
 
 
 def of_trained_layers(model: ModelConfig) -> Contents:
     """`of_layers` for a model that has its weights, so that how they are drawn does not count."""
     found = of_layers(model, SHORT)
-    return {key: probe for key, probe in found.items() if not key.startswith("initialiser")}
+    return {key: probe for key, probe in found.items() if "@" not in key}
 
 
 def of_input_model(model: ModelConfig, name: str) -> Contents:

@@ -58,7 +58,7 @@ def publish(
     """Writes rows.jsonl and calls `draw(rows, workdir)`, while no other machine does."""
     if hosts.is_first() and rows:
         with Workdir(workdir).lock(wait=True):
-            Workdir(workdir).write(ROWS, "".join(map(_line, rows)).encode())
+            Workdir(workdir).write(ROWS, as_lines(rows))
             draw(rows, workdir)
 
 
@@ -74,6 +74,10 @@ def read_rows(path: epath.Path) -> list[Row]:
     except (ValueError, EOFError) as error:
         raise UserError(f"{path} is not a sweep's rows, or is damaged ({error})") from None
     return [_checked(row, f"{path}, line {number},") for number, row in rows.items()]
+
+
+def as_lines(rows: Iterable[Row]) -> bytes:
+    return "".join(map(_line, rows)).encode()
 
 
 def _line(row: Row) -> str:

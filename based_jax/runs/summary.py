@@ -191,6 +191,9 @@ def _line(result: Result, per_byte: bool) -> Row:
         line["rate_chosen_on_seed"] = sorted(result.chose_rate)
         if others := [row for row in result.rows if row["seed"] not in result.chose_rate]:
             line["mean_of_other_seeds"] = Result(others).spread(name)[0]
+    for factor in first.get("longer", ()):
+        metric = name.partition("_")[2]
+        line[f"{metric}_at_{factor}x"] = result.spread(f"longer_{factor}.{metric}")[0]
     scores = first.get(name.partition("_")[0]) or {}
     line |= {key: True for key in ("on_training_data", "on_validation_data") if key in scores}
     if per_byte and math.isnan(line[name]):

@@ -19,6 +19,7 @@ from based_jax.runs import rows, summary
 from based_jax.sweeps import budgets
 from based_jax.sweeps.runner import Point, Sweep, Together
 from based_jax.system import hosts, runtime, storage, terminal
+from based_jax.training.objectives import Objective
 from pallas_kernels.errors import UserError
 
 MAX_POINTS = 10_000
@@ -46,6 +47,11 @@ def sweep(
     count: int = 1,
     together: Together = "auto",
     fair: bool = False,
+    tokens: Budgets = (),
+    flops: Budgets = (),
+    longer: int | Sequence[int] = (),
+    optimizer: Any = None,
+    objective: Objective | None = None,
 ) -> dict[str, Any]:
     """Runs or resumes a sweep, and returns what `based sweep` prints.
 
@@ -69,26 +75,34 @@ def sweep(
         together: `yes` trains a task's rates and seeds as one `vmap`; `no`, one by one.
         fair: widens `rates` until each model's best is not at their edge, stops poor ones early,
             and trains the rest until they level off or reach `train.steps`.
+        tokens: budgets of training tokens, each of which sets `train.steps`.
+        flops: budgets of training FLOPs, likewise.
+        longer: also scores each model on inputs this many times as long, as in `[2, 4]`.
+        optimizer: as `train` takes it. To choose a rate, give a function such as `optax.lion`.
+        objective: as `train` takes it.
     """
     if together not in ("auto", "yes", "no"):
         raise UserError(f"together must be 'auto', 'yes' or 'no', not {together!r}")
     runtime.keep_freed_memory()
     limits = {
-        "state_bytes": (_budgets(state_bytes, "state_bytes"), _listed(state_key)),
-        "parameters": (_budgets(parameters, "parameters"), _listed(parameters_key)),
+        "state_bytes": (_budgets(state_bytes, "state_bytes"), listed(state_key)),
+        "parameters": (_budgets(parameters, "parameters"), listed(parameters_key)),
     }
     named = _named(configs)
     grid = _grid(vary or {}, math.prod(max(1, len(sizes)) for sizes, _ in limits.values()))
     points = []
     for (name, source), changes in itertools.product(named, grid):
-        config = as_config(source, [*_listed(overrides), *map(_override, changes.items())])
+        config = as_config(source, [*listed(overrides), *map(_override, changes.items())])
         config = with_paths(config, format, train=data, eval=eval_data, test=test_data)
         labels = {"config": name} if len(named) > 1 or not changes else {}
         points.append(Point(labels | changes, config))
-    plan = Sweep(points, _listed(rates), _listed(seeds), fair=fair)
+    own: Any = {"longer": listed(longer), "optimizer": optimizer, "objective": objective}
+    plan = Sweep(points, listed(rates), listed(seeds), fair=fair, **own)
     with jax.set_mesh(None), jax.enable_x64(False):
         for what, (sizes, keys) in limits.items():
             points = budgets.sized(points, what, sizes, keys)
+        for what, spent in ("tokens", tokens), ("flops", flops):
+            points = budgets.limited(points, what, _budgets(spent, what))
         misses = budgets.misses(points)
         for miss in misses if hosts.is_first() else ():
             terminal.warn(f"{miss}.")
@@ -104,7 +118,7 @@ def _named(configs: Any) -> list[tuple[str, Source]]:
     """A config in memory is named by its layers, and by its place if others have the same."""
     if isinstance(configs, Mapping):
         return [(str(name), source) for name, source in configs.items()]
-    sources = _listed(configs)
+    sources = listed(configs)
     names = ["+".join(s.model.layers) if isinstance(s, Config) else str(s) for s in sources]
     return [
         (f"{name} ({place})" if isinstance(s, Config) and names.count(name) > 1 else name, s)
@@ -115,7 +129,7 @@ def _named(configs: Any) -> list[tuple[str, Source]]:
 def _grid(vary: Mapping[str, Any], budget_count: int) -> list[dict[str, Any]]:
     if not isinstance(vary, Mapping):
         raise UserError("vary maps keys to their values, as in {'model.width': [32, 64]}")
-    choices = {key: _listed(values) for key, values in vary.items()}
+    choices = {key: listed(values) for key, values in vary.items()}
     for key, values in choices.items():
         if key in ("optimizer.learning_rate", "train.seed", "data.seed"):
             raise UserError(f"vary {key} with --rates or --seeds")
@@ -142,11 +156,11 @@ def _budgets(given: Any, name: str) -> list[int | str]:
             raise UserError(f"{name} takes numbers of 1 or more, or `first`; not {budget!r}")
         return round(float(budget))
 
-    return [checked(budget) for budget in _listed(given)]
+    return [checked(budget) for budget in listed(given)]
 
 
-def _listed(values: Any) -> list[Any]:
+def listed(values: Any) -> list[Any]:
     """One value or several, as a list, with NumPy's numbers as Python's."""
     single = isinstance(values, str | os.PathLike | Mapping) or not isinstance(values, Iterable)
-    listed = [] if values is None else [values] if single else list(values)
-    return [value.item() if isinstance(value, np.generic) else value for value in listed]
+    found = [] if values is None else [values] if single else list(values)
+    return [value.item() if isinstance(value, np.generic) else value for value in found]

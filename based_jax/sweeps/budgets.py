@@ -1,13 +1,16 @@
 """Sizes each model of a sweep to a budget of state or of parameters, by turning one key."""
 
+import bisect
 import dataclasses
 import functools
+import math
 import typing
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from based_jax.config.schema import Config
 from based_jax.data.task_data import TaskData
+from based_jax.data.training_data import open_data
 from based_jax.mixers import ParallelConfig
 from based_jax.mixers.base import mixer_for
 from based_jax.model.config import ModelConfig
@@ -17,10 +20,14 @@ from based_jax.runs.summary import BUDGET_LABELS
 from based_jax.sweeps.runner import Point
 from based_jax.sweeps.search import nearest_size
 from based_jax.testing.subject import Subject
+from based_jax.training.metrics import Arithmetic
 from pallas_kernels.core.settings import probing
 from pallas_kernels.errors import UserError
 
 CLOSE, WORTH_TRIMMING, FIRST = 0.05, 0.01, "first"
+MOST_STEPS = 2**31
+# The widths of a head that the fused kernels take best come first.
+HEAD_GRAINS = 64, 32, 16
 FLAGS = {"state_bytes": "--state_key", "parameters": "--parameters_key"}
 
 
@@ -81,6 +88,45 @@ def sized(
     return result
 
 
+def limited(points: Sequence[Point], what: str, budgets: Sequence[int | str]) -> list[Point]:
+    """Each point with the steps that spend each budget of `what`, which is `tokens` or `flops`."""
+
+    def spending(config: Config) -> Callable[[int], int]:
+        arithmetic = Arithmetic(Blueprint(config.model), open_data(config), config.train.batch_size)
+        return lambda steps: int(arithmetic.through(steps)[what == "flops"])
+
+    if not budgets:
+        return list(points)
+    first = spending(points[0].config)(points[0].config.train.steps)
+    result = []
+    for point in points:
+        if point.fixed_steps or "train.steps" in point.labels:
+            raise UserError("only one of train.steps, --tokens and --flops can set the steps")
+        spent = spending(point.config)
+        for target in dict.fromkeys(
+            first if budget == FIRST else int(budget) for budget in budgets
+        ):
+            steps = bisect.bisect(range(1, MOST_STEPS), target, key=spent)
+            if not 0 < steps < MOST_STEPS - 1:
+                raise UserError(
+                    f"a budget of {target:,} {what} is not from 1 to {MOST_STEPS:,} steps"
+                )
+            train = dataclasses.replace(point.config.train, steps=steps)
+            labels = point.labels | {f"{what.removesuffix('s')}_budget": target}
+            config = dataclasses.replace(point.config, train=train)
+            result.append(point._replace(labels=labels, config=config, fixed_steps=True))
+    return result
+
+
+def state_key(point: Point) -> Key | None:
+    """The one that a budget of state would turn, if that is plain."""
+    try:
+        key = _default_key(point, "state_bytes")
+    except UserError:
+        return None
+    return key if _moves_state(point.config, key) else None
+
+
 def misses(points: Sequence[Point]) -> list[str]:
     """A sentence for each budget that could not be met closely."""
     return [
@@ -98,12 +144,15 @@ def _fitted(point: Point, what: str, target: int, key: Key, named: bool) -> Poin
     config, measure = point.config, _measure(point.config, what)
     model = _turned(config.model, key, measure, target)
     fit: dict[str, Any] = {"budget": target, "key": str(key), "size": key.value(model)}
-    coarse = abs(measure(model) / target - 1) > WORTH_TRIMMING
-    if coarse and key == WIDTH and not named and _has_free_mlp(point):
+    if key == WIDTH and not named and _has_free_mlp(point):
         # Heads must divide the width, so it moves in long steps. The MLP takes up the rest.
-        trimmed = _turned(model, MLP_WIDTH, measure, target)
-        if 0.5 <= (trimmed.mlp_width or 0) / (model.mlp_width or 2 * model.width) <= 2:
-            model, fit["mlp_width"] = trimmed, trimmed.mlp_width
+        for width in _widths_near(model):
+            if trimmed := _trimmed(model, width, measure, target):
+                fit |= {"size": width} | (
+                    {"mlp_width": trimmed.mlp_width} if trimmed.mlp_width != model.mlp_width else {}
+                )
+                model = trimmed
+                break
     config = dataclasses.replace(config, model=model)
     fits = {}
     # An earlier budget is measured again, since this key may have moved it.
@@ -113,7 +162,37 @@ def _fitted(point: Point, what: str, target: int, key: Key, named: bool) -> Poin
             "measured": measured,
             "close": abs(measured / old["budget"] - 1) <= CLOSE,
         }
-    return Point(point.labels | {BUDGET_LABELS[what]: target}, config, point.once, fits)
+    labels = point.labels | {BUDGET_LABELS[what]: target}
+    return point._replace(labels=labels, config=config, budgets=fits)
+
+
+def _widths_near(model: ModelConfig) -> list[int]:
+    """Those at which the fused kernels take its heads, and last its own."""
+    mixers = [mixer for _, mixer in _by_priority(model) if mixer_for(mixer).fused]
+    heads = [
+        mixer.heads
+        for mixer in mixers
+        if hasattr(mixer, "heads") and not getattr(mixer, "head_dim", None)
+    ]
+    widths: list[int] = []
+    for step in (grain * math.lcm(*heads) for grain in HEAD_GRAINS if heads):
+        sides = {model.width // step * step, -(-model.width // step) * step} - {0}
+        widths += sorted(sides, key=lambda width: abs(width - model.width))
+    return list(dict.fromkeys([*widths, model.width]))
+
+
+def _trimmed(model: ModelConfig, width: int, measure: Any, target: int) -> ModelConfig | None:
+    """At that width, if an MLP within a factor of two of its own then meets the budget."""
+    resized = WIDTH.set(model, width)
+    try:
+        if abs(measure(resized) / target - 1) <= WORTH_TRIMMING:
+            return resized
+        trimmed = _turned(resized, MLP_WIDTH, measure, target)
+    except UserError:
+        return None
+    share = (trimmed.mlp_width or 0) / (model.mlp_width or 2 * width)
+    is_near = width == model.width or abs(measure(trimmed) / target - 1) <= WORTH_TRIMMING
+    return trimmed if 0.5 <= share <= 2 and is_near else None
 
 
 def _turned(model: ModelConfig, key: Key, measure: Any, target: int) -> ModelConfig:

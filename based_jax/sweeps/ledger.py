@@ -1,6 +1,7 @@
 """What a sweep's folder already holds: the rows of finished runs, and the folders of cut ones."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
@@ -33,6 +34,7 @@ from based_jax.system import hosts, storage, terminal
 from based_jax.system.mesh import make_mesh
 from based_jax.training import contents, start
 from based_jax.training.distillation import Distillation
+from based_jax.training.step import with_trial
 from based_jax.weights.loading import load
 from pallas_kernels.errors import UserError
 
@@ -48,8 +50,23 @@ class _Entry(NamedTuple):
 class Ledger:
     """A run is found by what it is, however it is spelt. Every host makes each call."""
 
-    def __init__(self, workdir: epath.Path, points: Sequence[Config]) -> None:
+    def __init__(
+        self,
+        workdir: epath.Path,
+        points: Sequence[Config],
+        borrowed: Sequence[Row] = (),
+        own_code: Callable[[Config], Contents] | None = None,
+    ) -> None:
+        """`borrowed` rows are copied in where they are of a run that is wanted.
+
+        `own_code` gives the probes of the user's optimiser and objective, if there are any.
+        """
         self._workdir = workdir
+        self._own_code = own_code
+        self._borrowed = collections.defaultdict(list)
+        for row in borrowed:
+            entry = _Entry(name_of(row["config"]), _record(row), row)
+            self._borrowed[row["learning_rate"], row["seed"]].append(entry)
         self._folder = RowFolder(workdir / "rows")
         self._pinned: set[tuple[str, int]] = set()
         self._varied = _varied_keys(points)
@@ -100,8 +117,14 @@ class Ledger:
         found = found | self._once(_of_layers, config, (repr(config.model), config.length))
         if config.distill is not None:
             found |= self._once(_of_teacher, config, config.distill)
+        found |= {"optimizer": "", "objective": ""}
+        if self._own_code is not None:
+            plain = with_trial(config, 0, 0)
+            found |= self._once(self._own_code, plain, repr(plain))
         if config.task is not None:
-            return found
+            return found | self._once(
+                _of_task, config, repr((config.task, config.examples.train[0]))
+            )
         key = dataclasses.replace(config.data, seed=0), config.train.eval_tokens
         if key not in self._seen:
             self._seen[key] = contents.of_text(data or self.open_data(config))
@@ -119,7 +142,7 @@ class Ledger:
         return open_data(config, start.as_first_weights_read(tokenizer, config))
 
     def _keep(self, name: str, row: Row) -> None:
-        self._rows[row["learning_rate"], row["seed"]][name] = _Entry(name, Record(row), row)
+        self._rows[row["learning_rate"], row["seed"]][name] = _Entry(name, _record(row), row)
 
     def _manifests(self, left_out: set[str]) -> dict[str, Fields]:
         folders = [RunFolder(path) for path in self._run_paths() if path.name not in left_out]
@@ -134,9 +157,16 @@ class Ledger:
         return self._seen[take, key]
 
     def _finished(self, config: Config) -> _Entry | None:
-        entries = self._rows[config.optimizer.learning_rate, config.train.seed].values()
-        # Where machines' rows were copied together, a whole run counts before one that was cut.
-        return self._find(config, sorted(entries, key=lambda entry: "behind" in (entry.row or {})))
+        trial = config.optimizer.learning_rate, config.train.seed
+        found = self._find(config, _whole_first(self._rows[trial].values()))
+        for entry in () if found else _whole_first(self._borrowed[trial]):
+            with contextlib.suppress(UserError):  # It is of other contents.
+                found = self._find(config, [entry])
+            if found and (row := found.row):
+                hosts.on_first(functools.partial(self._folder.write, found.name, row))
+                self._keep(found.name, row)
+                break
+        return found
 
     def _find(
         self, config: Config, entries: Iterable[_Entry], ignored: Sequence[str] = ()
@@ -228,6 +258,16 @@ class Ledger:
         )
 
 
+def _record(row: Row) -> Record:
+    """A row that names no optimiser or objective had the config's."""
+    return Record(row | {"contents": {"optimizer": "", "objective": ""} | row["contents"]})
+
+
+def _whole_first(entries: Iterable[_Entry]) -> list[_Entry]:
+    """Where machines' rows were copied together, a whole run counts before one that was cut."""
+    return sorted(entries, key=lambda entry: "behind" in (entry.row or {}))
+
+
 def _varied_keys(points: Sequence[Config]) -> set[str]:
     """Whoever varies a key that changes no result, such as the kernels, is comparing speeds."""
     values = collections.defaultdict(set)
@@ -268,6 +308,10 @@ def _weights_key(config: Config) -> tuple[str | int | None, ...]:
 
 def _of_layers(config: Config) -> Contents:
     return hosts.from_first(lambda: probes.of_layers(config.model, config.length))
+
+
+def _of_task(config: Config) -> Contents:
+    return dict(open_data(config).fingerprints)
 
 
 def _of_teacher(config: Config) -> Contents:

@@ -12,23 +12,27 @@ import jax
 from etils import epath
 
 from based_jax.config.schema import Config
+from based_jax.data.training_data import open_data
 from based_jax.evaluation.held_out import held_out_scores
-from based_jax.runs.identity import Work
+from based_jax.runs.identity import Contents, Work
 from based_jax.runs.restoring import Diverged
 from based_jax.runs.rows import ROWS, Row
 from based_jax.runs.summary import best_rate, marked
 from based_jax.runs.workdir import Workdir
-from based_jax.sweeps import fairness
+from based_jax.sweeps import fairness, longer
 from based_jax.sweeps.ledger import Ledger
 from based_jax.system import hosts, preemption, terminal
 from based_jax.system.compiling import forget_models
 from based_jax.system.mesh import make_mesh
 from based_jax.system.preemption import Preempted
-from based_jax.training import loop, stopping
+from based_jax.training import loop, own_code, stopping
 from based_jax.training.metrics import Arithmetic
+from based_jax.training.objectives import Objective
+from based_jax.training.optimizers import has_own_rate
 from based_jax.training.progress import Job, Progress
 from based_jax.training.step import Trainer, with_trial
 from based_jax.training.together import stacked_step
+from based_jax.weights.loading import load
 from pallas_kernels.errors import UserError
 
 Together = Literal["auto", "yes", "no"]
@@ -40,13 +44,15 @@ _ENDED = {"cap": "capped", "levelled": "levelled off", "behind": "stopped", "sol
 class Point(NamedTuple):
     """A config, and the labels that tell it from the others. If `once`, it gets one seed only.
 
-    `budgets` says how it was sized, if it was.
+    `budgets` says how it was sized, if it was. With `fixed_steps`, its steps are a budget, which
+    a fair sweep neither cuts short nor calls a cap.
     """
 
     labels: dict[str, Any]
     config: Config
     once: bool = False
     budgets: dict[str, Any] | None = None
+    fixed_steps: bool = False
 
     def stamped(self, row: Row) -> Row:
         """`row` as this point's, since another point or sweep may have made it."""
@@ -65,6 +71,10 @@ class Sweep:
         score: measures a finished model.
         fair: widens the rates until the best is not at their edge, stops those that fall behind,
             and trains the rest until they level off.
+        longer: factors by which to lengthen the held-out inputs, for more scores at the best rate.
+        optimizer: as `train` takes it. To choose a rate, give a function of the rate.
+        objective: as `train` takes it.
+        borrowed: rows of other sweeps, which stand in for any run that is the same.
     """
 
     points: Sequence[Point]
@@ -72,6 +82,10 @@ class Sweep:
     seeds: Sequence[int] = (0,)
     score: Scorer = held_out_scores
     fair: bool = False
+    longer: Sequence[int] = ()
+    optimizer: Any = None
+    objective: Objective | None = None
+    borrowed: Sequence[Row] = ()
 
     def __post_init__(self) -> None:
         names = [repr(point.labels) for point in self.points]
@@ -80,6 +94,11 @@ class Sweep:
                 raise UserError(f"two of the sweep's {name} are the same; drop one")
         if not self.seeds or not self.points:
             raise UserError("a sweep needs at least one config and one seed")
+        if has_own_rate(self.optimizer) and (self.rates or self.fair):
+            raise UserError(
+                "that optimizer has its rate inside, so none can be chosen; give a function of the "
+                "rate, such as optax.adam"
+            )
         if self.fair and not all(rate > 0 for point in self.points for rate in self._rates(point)):
             raise UserError("a fair sweep widens its rates by their ratios; give positive ones")
 
@@ -101,9 +120,16 @@ class Sweep:
             raise UserError(f"the index must be below the count ({count}), not {index}")
         points = self.points
         if self.fair:
-            points = [p._replace(config=fairness.with_stopping(p.config)) for p in points]
-        ledger = Ledger(workdir, [point.config for point in points])
+            points = [
+                p if p.fixed_steps else p._replace(config=fairness.with_stopping(p.config))
+                for p in points
+            ]
+        has_own_code = self.optimizer is not None or self.objective is not None
+        probe = self._own_code if has_own_code else None
+        ledger = Ledger(workdir, [point.config for point in points], self.borrowed, probe)
         points = [point._replace(config=ledger.settled(point.config)) for point in points]
+        for point in points:
+            longer.check(point.config, self.longer, ledger.open_data)
         # Other machines' points too, since their rows will be compared with ours.
         missing = [self._missing(point, ledger) for point in points]
         mine = list(itertools.compress(points[index::count], missing[index::count]))
@@ -118,10 +144,46 @@ class Sweep:
                     for config, row in self._train(trainer, point, configs, ledger, together):
                         ledger.add(config, row := point.stamped(row))
                         _announce(row)
+                self._score_longer(point, ledger)
                 forget_models()
+            for point in points[index::count]:  # Those that an earlier command finished.
+                self._score_longer(point, ledger)
         ledger.read()
         rows = [point.stamped(r) for point in points for _, r in self._plan(point, ledger) if r]
-        return marked(rows), not any(self._missing(point, ledger) for point in points)
+        left = (self._missing(point, ledger) or self._unscored(point, ledger) for point in points)
+        return marked(rows), not any(left)
+
+    def _own_code(self, config: Config) -> Contents:
+        trainer = Trainer(config, make_mesh(config.mesh), self.optimizer, self.objective)
+        return own_code.contents(trainer, open_data(config), trainer.live_objective())
+
+    def _unscored(self, point: Point, ledger: Ledger) -> list[tuple[Config, Row]]:
+        """The runs at the best rate that lack a longer score, and still have their weights."""
+        plan = self._plan(point, ledger) if self.longer else []
+        if not plan or not all(row for _, row in plan):
+            return []
+        runs = [(config, row) for config, row in plan if row]
+        rate, wanted = best_rate([row for _, row in runs]), set(map(str, self.longer))
+        return [
+            (config, row)
+            for config, row in runs
+            if row["learning_rate"] == rate and row["status"] == "finished"
+            if wanted - set(row.get("longer", ()))
+            and hosts.from_first(ledger.run_folder(config).steps)
+        ]
+
+    def _score_longer(self, point: Point, ledger: Ledger) -> None:
+        for config, row in self._unscored(point, ledger):
+            mesh, scores = make_mesh(config.mesh), dict(row.get("longer", {}))
+            model = load(ledger.run_folder(config).path, mesh=mesh)
+            model.origin = None  # Or each seed's would be compiled anew.
+            for factor in (factor for factor in self.longer if str(factor) not in scores):
+                there, data = longer.stretched(config, factor, ledger.open_data)
+                found = self.score(
+                    model, data, "test" if row["test"] else "validation", mesh, there.train
+                )
+                scores[str(factor)] = {"length": data.longest_test} | found
+            ledger.add(config, row | {"longer": scores})
 
     def _rates(self, point: Point) -> Sequence[float]:
         return self.rates or [point.config.optimizer.learning_rate]
@@ -158,7 +220,7 @@ class Sweep:
             raise UserError("only runs on a task and one device, with no teacher, train together")
         stopping.check(config, data)
         ledger.contents(config, data)
-        trainer = Trainer(config, mesh)
+        trainer = Trainer(config, mesh, self.optimizer, self.objective)
         if (warning := trainer.warning(data)) and hosts.is_first():
             terminal.warn(warning)
         return trainer

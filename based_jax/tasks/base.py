@@ -1,6 +1,7 @@
 """What every task offers."""
 
 import abc
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -65,6 +66,30 @@ class Task(abc.ABC):
         """`accuracy` and any diagnosis, for predictions shaped like `examples.answers`."""
         answers = examples.answers
         return {"accuracy": float((predictions == answers)[answers != IGNORED].mean())}
+
+    def shortcuts(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
+        """The answers of each way to score without the ability that the task tests, by name."""
+        return {}
+
+    def best_shortcut(self, count: int = 2000) -> tuple[str, float]:
+        """The name and accuracy of the best of those, or of always giving the commonest answer."""
+        examples = Examples(*self.sample(count, 0))
+        commonest = np.bincount(examples.labels[examples.labels != IGNORED]).argmax()
+        guesses = {"the commonest answer": np.full_like(examples.tokens, commonest)}
+        scores = {
+            name: self.score(examples, np.take_along_axis(x, examples.positions, 1))["accuracy"]
+            for name, x in (guesses | self.shortcuts(examples.tokens)).items()
+        }
+        return max(scores.items(), key=lambda item: item[1])
+
+    def stretched(self, factor: int) -> "Task":
+        """The same task, about `factor` times as long. By default only its `length` changes."""
+        task: Any = self
+        if "length" not in {field.name for field in dataclasses.fields(task)}:
+            raise UserError(
+                f"the task {self.kind} has no longer form; give it a `stretched` method"
+            )
+        return dataclasses.replace(task, length=factor * self.length)
 
     def _check(self, **least: int) -> None:
         """Raises for a size below its least, a choice that is not offered, or a task too large."""

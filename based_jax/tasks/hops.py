@@ -25,6 +25,7 @@ class Hops(Task):
         size: m, the values that each i may take.
         branches: the values that each w may take.
         deepest: the most hops that a query takes, for a curriculum; L if unset.
+        repeats: how many times the tables are given, which lengthens an example.
     """
 
     kind = "hops"
@@ -32,13 +33,14 @@ class Hops(Task):
     size: int = 4
     branches: int = 2
     deepest: int | None = None
+    repeats: int = 1
 
     def __post_init__(self) -> None:
         if not 1 <= self.steps <= MAX_STEPS:
             raise UserError(f"steps must be from 1 to {MAX_STEPS}")
         if self.deepest is not None and not 1 <= self.deepest <= self.steps:
             raise UserError(f"deepest must be from 1 to steps, which is {self.steps}")
-        self._check(size=2, branches=1)
+        self._check(size=2, branches=1, repeats=1)
 
     @property
     def entries(self) -> int:
@@ -51,7 +53,7 @@ class Hops(Task):
 
     @property
     def length(self) -> int:
-        return self.steps * self.entries + sum(self._ways)
+        return self.repeats * self.steps * self.entries + sum(self._ways)
 
     def sample(self, count: int, seed: Seed) -> Examples:
         rng, shape = np.random.default_rng(seed), (count, self.steps, self.entries)
@@ -64,16 +66,33 @@ class Hops(Task):
             - rng.integers(ends.clip(max=self.deepest or self.steps), size=(count, len(ends)))
         )
         queries = starts * self.size + rng.integers(self.size, size=starts.shape)
-        tokens = np.hstack([entries.reshape(count, -1), queries], dtype=np.int32)
+        tokens = np.hstack([*[entries.reshape(count, -1)] * self.repeats, queries], dtype=np.int32)
         return Examples(tokens, self.solve(tokens))
 
     def solve(self, tokens: np.ndarray) -> np.ndarray:
-        entries, queries = np.split(tokens, [self.steps * self.entries], axis=1)
-        values, (starts, i) = np.sort(entries) % self.size, np.divmod(queries, self.size)
+        return self._hopped(tokens, skips=False)
+
+    def shortcuts(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
+        return {"look up the last hop alone": self._hopped(tokens, skips=True)}
+
+    def stretched(self, factor: int) -> "Hops":
+        return dataclasses.replace(self, repeats=factor * self.repeats)
+
+    def _hopped(self, tokens: np.ndarray, skips: bool) -> np.ndarray:
+        """If it `skips`, a query of several hops gets the commonest value of its last table."""
+        entries, queries = np.split(tokens, [-len(self._ends)], axis=1)
+        values = np.sort(entries[:, : self.steps * self.entries]) % self.size
+        rows = values.reshape(len(tokens), -1, self.size, 1)
+        commonest = (rows == np.arange(self.size)).sum(axis=2).argmax(axis=-1)
+        starts, i = np.divmod(queries, self.size)
         ends, w = self._ends, np.concatenate([np.arange(ways) for ways in self._ways])
         for table in range(self.steps):
             w, digit = np.divmod(w, self.branches)
             found = np.take_along_axis(values, table * self.entries + digit * self.size + i, axis=1)
+            if skips:
+                found = np.where(
+                    starts == table, found, commonest[:, table * self.branches + digit]
+                )
             i = np.where((starts <= table) & (table < ends), found, i)
         return np.hstack([np.full_like(entries, IGNORED), ends * self.size + i], dtype=np.int32)
 

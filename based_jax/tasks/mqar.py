@@ -89,6 +89,10 @@ class MQAR(Task):
             ],
         }
 
+    def shortcuts(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
+        """One stored value is right for one query of each example."""
+        return {"the example's first value": np.broadcast_to(tokens[:, 1:2], tokens.shape)}
+
     def _filler(self, rng: np.random.Generator, keys: np.ndarray) -> np.ndarray:
         shape = len(keys), self.length
         if self.filler == "any":

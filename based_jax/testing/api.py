@@ -90,6 +90,12 @@ def check_model(
     return _without_faults(_distinct_layers(model_config), width, length, model_config.dtype, skip)
 
 
+def examine_model(
+    model: ModelConfig, width: int | None, length: int, skip: Collection[str]
+) -> Report:
+    return examine(_distinct_layers(model), width, length, model.dtype, skip)
+
+
 def _without_faults(
     config: Any, width: int | None, length: int, dtype: str, skip: Collection[str]
 ) -> Report:

@@ -109,7 +109,9 @@ def new_subject(config: Any, width: int, dtype: str, rngs: nnx.Rngs) -> Any:
         return mixer_for(config)(width, config, dtype=dtype, output_std=0.02, rngs=rngs)
     if width != config.width:
         own = {n: dataclasses.replace(x, mlp_width=None) for n, x in config.per_layer.items()}
-        config = dataclasses.replace(config, width=width, mlp_width=None, per_layer=own)
+        config = dataclasses.replace(
+            config, width=width, base_width=None, mlp_width=None, per_layer=own
+        )
     return Stack(dataclasses.replace(config, dtype=dtype), rngs=rngs)  # type: ignore[arg-type]
 
 

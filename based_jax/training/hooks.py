@@ -20,6 +20,7 @@ from based_jax.runs.saver import Saver
 from based_jax.system import hosts, storage, terminal
 from based_jax.training import diagnostics
 from based_jax.training.metrics import MetricsLog, Speedometer
+from based_jax.training.optimizers import has_own_rate
 from based_jax.training.progress import Progress, name_of_hook
 from based_jax.training.step import Figures
 from pallas_kernels.errors import UserError
@@ -114,7 +115,7 @@ class Logging(contextlib.AbstractContextManager["Logging"]):
             self._bar = tqdm(total=steps, initial=progress.step - 1, mininterval=1, disable=hidden)
         if progress.is_logged:
             row = {"step": progress.step} | {name: x.item() for name, x in progress.figures.items()}
-            if progress.job.trainer.own_optimizer is None:
+            if not has_own_rate(progress.job.trainer.own_optimizer):
                 row["learning_rate"] = progress.learning_rate(progress.step)
             progress.row = progress.last_row = row | self._speedometer.read(progress.step)
             status = "loss {loss:.3f}, {tokens_per_second:,.0f} tokens/s"

@@ -42,7 +42,7 @@ def train(
     workdir: str | os.PathLike,
     *,
     model: LanguageModel | None = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: optax.GradientTransformation | Callable[..., Any] | None = None,
     objective: Objective | None = None,
     callbacks: Sequence[built_in.Callback] = (),
     hooks: Sequence[Hook] = (),
@@ -56,6 +56,7 @@ def train(
         config: one from `load_config`, or a preset's name or a YAML file.
         model: the first weights, whose own config replaces the `model` section. It is not changed.
         optimizer: replaces the whole `optimizer` section, with its schedule, clipping and decay.
+            A function from a rate to one, such as `optax.lion`, keeps the section's schedule.
         objective: `objective(model, batch)` gives the loss, or that and a dict of figures to log.
         callbacks: each is called as `callback(step, model, metrics)` at every logged step. It may
             return a dict of figures to log, or raise `StopIteration` to save and stop.

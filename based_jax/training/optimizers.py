@@ -10,12 +10,17 @@ import optax
 from based_jax.config.schema import OptimizerConfig
 from based_jax.model.lora import Adapted
 from based_jax.model.weights import Weights, as_kind_of, is_key, key_bits
+from based_jax.model.widths import wide_matrices
 from based_jax.runs.checksums import Arrays
 from based_jax.system.compiling import shared
 from pallas_kernels.errors import UserError
 
 # AdamW's updates have about this root mean square (Liu et al., 2025).
 MUON_RMS = 0.2
+# The rate at which a function of the rate is known by its values.
+PROBED_RATE = 0.01
+Paces = Mapping[str, float]
+"""Under `base_width`, what multiplies the updates of some weights."""
 
 
 class Moment(NamedTuple):
@@ -79,8 +84,10 @@ class Optimizer:
 class AdamW(Optimizer):
     """Optax's, a weight at a time, so that layers of one shape share one compiled update."""
 
-    def __init__(self, config: OptimizerConfig, decayed: Mapping[str, bool], calls: int) -> None:
-        self._config, self._decayed, self._calls = config, decayed, calls
+    def __init__(
+        self, config: OptimizerConfig, decayed: Mapping[str, bool], paces: Paces, calls: int
+    ) -> None:
+        self._config, self._decayed, self._paces, self._calls = config, decayed, paces, calls
 
     def init(self, weights: Weights) -> Any:
         return {moment: optax.tree.zeros_like(weights) for moment in ("mean", "variance")}
@@ -92,7 +99,8 @@ class AdamW(Optimizer):
         for name, weight in weights.items():
             old = weight, state["mean"][name], state["variance"][name]
             decay = self._config.weight_decay * self._decayed[name]
-            new[name], mean[name], variance[name] = update(old, gradient[name], scale, decay, now)
+            factors = scale, decay, self._paces.get(name)
+            new[name], mean[name], variance[name] = update(old, gradient[name], factors, now)
         return new, {"mean": mean, "variance": variance}
 
     def items(self, state: Any) -> Arrays:
@@ -101,10 +109,11 @@ class AdamW(Optimizer):
     def from_items(self, items: Arrays, like: Any) -> Any:
         return {moment: {name: items[moment][name] for name in like[moment]} for moment in like}
 
-    def _one(self, old: tuple, gradient: jax.Array, scale: Any, decay: Any, now: Moment) -> tuple:
-        config, (weight, *moments) = self._config, old
+    def _one(self, old: tuple, gradient: jax.Array, factors: tuple, now: Moment) -> tuple:
+        config, (weight, *moments), (scale, decay, pace) = self._config, old, factors
         adam: Any = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
         direction, new = adam.update(scale * gradient, optax.ScaleByAdamState(now.count, *moments))
+        direction = direction if pace is None else pace * direction
         stepped = weight - now.rate * (direction + decay * weight), new.mu, new.nu
         return optax.tree.where(now.finite, stepped, old)
 
@@ -116,7 +125,7 @@ def from_config(config: OptimizerConfig, blueprint: Adapted, trained: Sequence[s
 
     decayed = {name: is_decayed(name) for name in trained}
     if config.kind == "adamw":
-        return AdamW(config, decayed, blueprint.config.repeats)
+        return AdamW(config, decayed, _paces(blueprint), blueprint.config.repeats)
     matrices = {*blueprint.projections, *blueprint.adapters}
     labels = {name: "muon" if name in matrices else "adam" for name in trained}
     # An orthogonal matrix's entries have a root mean square of 1/√(its longer side).
@@ -132,18 +141,51 @@ def from_config(config: OptimizerConfig, blueprint: Adapted, trained: Sequence[s
     }
     clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
     decay = optax.add_decayed_weights(config.weight_decay, decayed)
-    direction = optax.chain(clip, optax.partition(rules, labels), decay)  # type: ignore[arg-type]
+    # An orthogonal update's reach grows only with the root of the width.
+    paces = {name: x**0.5 if name in matrices else x for name, x in _paces(blueprint).items()}
+    direction = optax.chain(clip, _paced(optax.partition(rules, labels), paces), decay)  # type: ignore[arg-type]
     return Optimizer(lambda rate: optax.chain(direction, optax.scale(-rate)))
 
 
-def from_optax(transformation: Any) -> Optimizer:
-    """A user's own, which has its rate inside."""
-    if not all(callable(getattr(transformation, name, None)) for name in ("init", "update")):
+def from_optax(given: Any, blueprint: Adapted) -> Optimizer:
+    """A user's own: one with its rate inside, or a function of the rate that the config schedules.
+
+    Under `base_width` its updates are slowed as Adam's would be.
+    """
+    paces = _paces(blueprint)
+    if _is_transformation(given):
+        return Optimizer(lambda rate: _paced(given, paces))
+    if not (callable(given) and _is_transformation(given(PROBED_RATE))):
         raise UserError(
-            f"the optimizer must be an Optax transformation, such as optax.adam(1e-3); "
-            f"not {transformation!r}"
+            "the optimizer must be an Optax transformation, such as optax.adam(1e-3), or a "
+            f"function from a rate to one, such as optax.adam; not {given!r}"
         )
-    return Optimizer(lambda rate: transformation)
+    return Optimizer(lambda rate: _paced(given(rate), paces))
+
+
+def has_own_rate(given: Any) -> bool:
+    return given is not None and _is_transformation(given)
+
+
+def _is_transformation(given: Any) -> bool:
+    return all(callable(getattr(given, name, None)) for name in ("init", "update"))
+
+
+def _paces(blueprint: Adapted) -> Paces:
+    widening = blueprint.config.widening
+    return {} if widening == 1 else dict.fromkeys(wide_matrices(blueprint.model), 1 / widening)
+
+
+def _paced(inner: optax.GradientTransformation, paces: Paces) -> optax.GradientTransformation:
+    """With the same state, so that checkpoints do not depend on it."""
+
+    def update(gradient: Any, state: Any, weights: Any = None, **extras: Any) -> tuple:
+        updates, state = optax.with_extra_args_support(inner).update(
+            gradient, state, weights, **extras
+        )
+        return {name: paces.get(name, 1) * x for name, x in updates.items()}, state  # type: ignore[union-attr]
+
+    return optax.GradientTransformationExtraArgs(inner.init, update) if paces else inner  # type: ignore[arg-type]
 
 
 def _name(path: tuple) -> str:

@@ -16,7 +16,7 @@ from based_jax.model.weights import Weights
 from based_jax.runs import probes
 from based_jax.runs.identity import UNKNOWN_CODE, Contents, Fields
 from based_jax.system import hosts
-from based_jax.training import objectives
+from based_jax.training import objectives, optimizers
 from based_jax.training.objectives import Objective
 from based_jax.training.step import Trainer
 
@@ -45,8 +45,9 @@ def contents(trainer: Trainer, data: TrainingData, objective: Objective) -> Cont
 
 def _of_optimizer(trainer: Trainer) -> Fields:
     """On weights of the real names, but so small that any mesh and model give the same values."""
-    assert trainer.own_optimizer is not None
-    optimizer = optax.with_extra_args_support(trainer.own_optimizer)
+    given = trainer.own_optimizer
+    given = given if optimizers.has_own_rate(given) else given(optimizers.PROBED_RATE)
+    optimizer = optax.with_extra_args_support(given)
     weights = {}
     for index, name in enumerate(trainer.trained):
         like = trainer.adapted.shapes[name]

@@ -79,7 +79,7 @@ class Trainer:
         self,
         config: Config,
         mesh: Mesh,
-        optimizer: optax.GradientTransformation | None = None,
+        optimizer: Any = None,
         objective: Objective | None = None,
     ) -> None:
         _check_fits(config, mesh)
@@ -93,7 +93,7 @@ class Trainer:
         if optimizer is None:
             self.optimizer = optimizers.from_config(config.optimizer, self.adapted, self.trained)
         else:
-            self.optimizer = optimizers.from_optax(optimizer)
+            self.optimizer = optimizers.from_optax(optimizer, self.adapted)
         if config.distill is None:
             self.objective: Any = objectives.as_pytree(objective or objectives.cross_entropy)
         elif objective is None:

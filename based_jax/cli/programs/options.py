@@ -1,8 +1,11 @@
 """Flags that several commands share. Commands import JAX only when they run, so help is quick."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
+
+from pallas_kernels.errors import UserError
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -101,3 +104,10 @@ def read_mesh(values: flags.FlagValues) -> "Mesh":
     config = mesh_config(values.set)
     connect_hosts(values)
     return make_mesh(config)
+
+
+def numbers(values: flags.FlagValues, name: str, kind: Callable[[str], Any]) -> list[Any]:
+    try:
+        return [kind(text) for text in getattr(values, name)]
+    except ValueError as error:
+        raise UserError(f"--{name} takes numbers with commas between: {error}") from None

@@ -42,7 +42,8 @@ def run_program(
         return 0
 
     # Of several hosts none may die alone, however early the signal. One alone has nothing to lose.
-    several = "preempted_status" in values and (values.cluster or values.coordinator)
+    joins = "preempted_status" in values and "cluster" in values
+    several = joins and (values.cluster or values.coordinator)
     with preemption.listening() if several else contextlib.nullcontext():
         return _run(program, run, values)
 

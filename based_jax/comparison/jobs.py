@@ -1,0 +1,72 @@
+"""One model on one task: its search for a learning rate, its seeds, and its longer tests."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from based_jax.config.loading import from_fields, to_fields
+from based_jax.config.schema import Config
+from based_jax.runs.rows import Row, RowFolder, read_rows
+from based_jax.runs.summary import best_rate
+from based_jax.sweeps.runner import Point, Sweep
+from based_jax.system import storage
+
+FACTORS = 2, 4
+
+
+class Job(NamedTuple):
+    """It can be written as JSON, for another process to do.
+
+    Attributes:
+        other_states: each is trained once, at the rate that `config` chose.
+        borrowed: files or folders of rows that other comparisons made.
+    """
+
+    name: str
+    folder: str
+    config: Config
+    other_states: list[Config]
+    rates: list[float]
+    seeds: list[int]
+    borrowed: list[str]
+
+    def fields(self) -> dict[str, Any]:
+        configs = {
+            "config": to_fields(self.config),
+            "other_states": [*map(to_fields, self.other_states)],
+        }
+        return self._asdict() | configs
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> "Job":
+        others = [from_fields(Config, other) for other in fields["other_states"]]
+        return cls(
+            **fields | {"config": from_fields(Config, fields["config"]), "other_states": others}
+        )
+
+    def run(self) -> list[Row] | None:
+        """Its rows, or None if it was stopped."""
+        point = Point({"model": self.name}, self.config, fixed_steps=self.config.task is None)
+        borrowed = [row for path in self.borrowed for row in _rows_at(path)]
+        sweep = Sweep([point], self.rates, self.seeds, fair=True, longer=FACTORS, borrowed=borrowed)
+        rows, finished = sweep.run(storage.resolve(self.folder))
+        if finished and self.other_states:
+            # Their configs say when to stop, so this is the fair protocol without its search.
+            points = [
+                Point(point.labels | {"state": i}, x) for i, x in enumerate(self.other_states)
+            ]
+            once = {
+                "rates": [best_rate(rows)],
+                "seeds": self.seeds[:1],
+                "fair": False,
+                "longer": (),
+            }
+            more, finished = dataclasses.replace(sweep, points=points, **once).run(  # type: ignore[arg-type]
+                storage.resolve(self.folder)
+            )
+            rows += more
+        return rows if finished else None
+
+
+def _rows_at(place: str) -> list[Row]:
+    path = storage.resolve(place)
+    return RowFolder(path).rows() if path.is_dir() else read_rows(path)
