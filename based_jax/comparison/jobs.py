@@ -50,9 +50,11 @@ class Job(NamedTuple):
         sweep = Sweep([point], self.rates, self.seeds, fair=True, longer=FACTORS, borrowed=borrowed)
         rows, finished = sweep.run(storage.resolve(self.folder))
         if finished and self.other_states:
-            # Their configs say when to stop, so this is the fair protocol without its search.
+            # With no rival to show what is possible, one that is merely late would look level.
+            patience = max(row["steps"] for row in rows if row["learning_rate"] == best_rate(rows))
             points = [
-                Point(point.labels | {"state": i}, x) for i, x in enumerate(self.other_states)
+                Point(point.labels | {"state": index}, _waiting(config, patience))
+                for index, config in enumerate(self.other_states)
             ]
             once = {
                 "rates": [best_rate(rows)],
@@ -65,6 +67,11 @@ class Job(NamedTuple):
             )
             rows += more
         return rows if finished else None
+
+
+def _waiting(config: Config, steps: int) -> Config:
+    least = max(config.train.min_steps, min(steps, config.train.steps // 2))
+    return dataclasses.replace(config, train=dataclasses.replace(config.train, min_steps=least))
 
 
 def _rows_at(place: str) -> list[Row]:

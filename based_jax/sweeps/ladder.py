@@ -77,7 +77,7 @@ def ladder(
     folder = storage.resolve(workdir)
     with jax.set_mesh(None), jax.enable_x64(False):
         points = [rung(width)[0] for width in widths]
-        predict = predict or [_further(rung, widths[-1])]
+        predict = predict or [_further(rung, widths)]
         unseen = [rung(width)[0] for width in predict]
         rows, finished = _trained(points + unseen * verify, rates, config.train.seed, folder)
     if not finished:
@@ -136,17 +136,20 @@ def _rung(config: Config, tokens_per_parameter: float, width: int) -> tuple[Poin
     }
 
 
-def _further(rung: Any, widest: int) -> int:
-    def flops(width: int) -> int | None:
+def _further(rung: Any, widths: list[int]) -> int:
+    """It is a multiple of whatever divides all the others, so that its heads are like theirs."""
+    grain = math.gcd(*widths)
+
+    def flops(grains: int) -> int | None:
         try:
-            return round(rung(width)[1]["flops"]) if width > widest else None
+            return round(rung(grains * grain)[1]["flops"]) if grains * grain > widths[-1] else None
         except UserError:
             return None
 
-    width = nearest_size(flops, round(FURTHER * rung(widest)[1]["flops"]), round(1.4 * widest))
-    if width is None:
+    wanted = round(FURTHER * rung(widths[-1])[1]["flops"])
+    if (grains := nearest_size(flops, wanted, widths[-1] // grain + 1)) is None:
         raise UserError("the model takes no greater width; name one with --predict")
-    return width
+    return grains * grain
 
 
 def _trained(

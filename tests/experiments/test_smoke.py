@@ -217,3 +217,10 @@ def test_dna(tmp_path):
     result = smoke("dna", tmp_path / "out", *flags)
     assert result["base_frequency_perplexity"] == pytest.approx(4, abs=0.1)
     assert result["classifiers"][0]["examples"] > 0
+
+
+@pytest.mark.exhaustive
+def test_widths(tmp_path):
+    text = write_text(tmp_path)
+    result = smoke("widths", tmp_path, f"--data={text}", f"--eval_data={text}", "--model=Attention")
+    assert len(result["rows"]) == 4 and all(row["size"] > 0 for row in result["activations"])
