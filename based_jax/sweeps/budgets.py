@@ -93,7 +93,7 @@ def limited(points: Sequence[Point], what: str, budgets: Sequence[int | str]) ->
 
     def spending(config: Config) -> Callable[[int], int]:
         arithmetic = Arithmetic(Blueprint(config.model), open_data(config), config.train.batch_size)
-        return lambda steps: int(arithmetic.through(steps)[what == "flops"])
+        return lambda steps: int(arithmetic.through(steps)[int(what == "flops")])
 
     if not budgets:
         return list(points)
