@@ -18,6 +18,8 @@ nav:
       - baselines.md
       - own-mixer.md
       - own-block.md
+      - compare.md
+      - widths.md
       - run-on-a-cluster.md
       - start-from-pretrained.md
       - chat.md

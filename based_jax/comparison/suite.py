@@ -25,9 +25,9 @@ _EXACTLY = ("train.stop_accuracy=0.9995",)
 ABILITIES = {
     "mqar": Ability(
         "Recall (MQAR)",
-        "{kind: mqar, vocab_size: 64, length: 48, pairs: 12, power: 1, filler: collision_free}",
-        # Recall is learned suddenly, and far sooner from a few pairs.
-        settings=("examples.train=[{pairs: 3, length: 12, count: 2400}, {count: 1000000}]",),
+        "{kind: mqar, vocab_size: 32, length: 32, pairs: 8, power: 1, filler: collision_free}",
+        # Recall is learned suddenly, and some layers first spend a long time at the shortcut.
+        settings=("train.min_steps=2000",),
     ),
     "parity": Ability("Parity", "{kind: parity, length: 64}", 8, _EXACTLY),
     "s3": Ability("Words over S₃", "{kind: words, symbols: 3, length: 8}", 64, _EXACTLY),
@@ -44,7 +44,7 @@ DEFAULT = "mqar", "parity", "s3", "copying", "hops", TEXT
 # A task is trained until it is solved or levels off. Text never does, so it has a fixed budget.
 _UNTIL_LEVEL = (
     *("train.steps=6000", "train.min_steps=600", "train.eval_every=100", "train.stop_gain=0.05"),
-    *("train.stop_accuracy=0.995", "train.checkpoint_every=2000"),
+    *("train.stop_accuracy=0.99", "train.checkpoint_every=2000"),
     *("examples.test=[{}]", "examples.test_count=256"),
 )
 
