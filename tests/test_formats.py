@@ -12,8 +12,11 @@ from etils import epath
 
 import based_jax
 from based_jax.cli.main import main
+from based_jax.config.loading import to_fields
 from based_jax.data.sources import open_source
-from based_jax.runs import kernel_choices
+from based_jax.nn import Affects
+from based_jax.runs import kernel_choices, migrations
+from based_jax.runs.identity import Record, Work, with_stored_defaults
 from based_jax.runs.rows import read_rows
 from based_jax.runs.run_folder import RunFolder
 from based_jax.runs.workdir import Workdir
@@ -189,3 +192,25 @@ def test_newer_rows_are_refused(stored):
     path.write_text(path.read_text().replace('"format_version":1', '"format_version":99'))
     with pytest.raises(UserError, match="line 1, has format version 99"):
         read_rows(epath.Path(path))
+
+
+def test_a_stored_taylor_layer_keeps_its_decays_and_others_keep_their_identity():
+    def config(*settings):
+        return based_jax.load_config("tiny", ["model.mixers.taylor.heads=2", *settings])
+
+    def stored(config):
+        fields = to_fields(config)
+        del fields["model"]["mixers"]["taylor"]["decay_step"]
+        return fields
+
+    wanted = [config("model.mixers.taylor.decay=true"), config()]
+    rows = [
+        {"format_version": 1, "config": stored(c), "validation": {}, "test": {}} for c in wanted
+    ]
+    records = [Record(migrations.row(row)) for row in rows]
+    settled = [with_stored_defaults(one, records) for one in wanted]
+    assert [one.model.mixers["taylor"].decay_step for one in settled] == [1, None]
+    for record, one in zip(records, settled, strict=True):
+        assert not list(record.other_settings(Work(one), Affects.TRAINING))
+    export = migrations.export({"format_version": 1, "model": stored(wanted[0])["model"]})
+    assert export["model"]["mixers"]["taylor"]["decay_step"] == 1

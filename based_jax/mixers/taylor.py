@@ -55,6 +55,8 @@ class TaylorConfig:
         checks.at_least(0, self, "decay_step")
         if not self.decay_exponent < 0:
             raise UserError(f"decay_exponent must be negative, not {self.decay_exponent}")
+        if not self.decay:  # So that equal layers have equal configs.
+            object.__setattr__(self, "decay_step", None)
 
 
 class TaylorAttention(Mixer[TaylorState], kind="taylor", config=TaylorConfig):

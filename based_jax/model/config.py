@@ -173,6 +173,12 @@ class ModelConfig:
         return not all(map(kinds.is_built_in, self.parts_around_mixers()))
 
     @property
+    def is_built_in(self) -> bool:
+        """Whether no part that it uses is the user's."""
+        mixers = (self.mixers[name] for name in set(self.layer_names))
+        return not self.has_own_parts and all(map(kinds.is_built_in, mixers))
+
+    @property
     def branches(self) -> int:
         """How many mixers and MLPs add to the residual stream."""
         layers = {name: self.layer(name) for name in set(self.layer_names)}

@@ -46,6 +46,7 @@ _PLACES = {
     "distill.step": ["distill.teacher", "distill.step"],
 }
 _SECTION = "set"
+_VARIABLES = "train.update_variables"
 # Stands for the names in a section whose keys the user chooses.
 _NAMES = "*"
 
@@ -66,6 +67,8 @@ class Work:
         self.config = config
         self.contents = contents or {}
         self.settings = dict(_settings(config, "", Affects.MODEL))
+        if _VARIABLES in self.settings and config.model.is_built_in:  # Our layers write to none.
+            self.settings[_VARIABLES] = self.settings[_VARIABLES]._replace(affects=Affects.NOTHING)
 
     def record(self) -> Fields:
         """What to store, and to make a `Record` of later."""

@@ -71,10 +71,7 @@ def model(fields: Any) -> Any:
 
 
 def _decays(mixer: Any) -> bool:
-    """With sixteen heads, today's default is that step."""
-    if not isinstance(mixer, dict) or "decay_exponent" not in mixer:
-        return False
-    return bool(mixer.get("decay")) and mixer.get("heads") != 16
+    return isinstance(mixer, dict) and "decay_exponent" in mixer and bool(mixer.get("decay"))
 
 
 def row(stored: Fields) -> Fields:

@@ -215,9 +215,7 @@ def _turned(model: ModelConfig, key: Key, measure: Any, target: int) -> ModelCon
 
 def _trace_own_parts(model: ModelConfig) -> None:
     """Ours refuse a bad size when they are built. Another may do so only when it is called."""
-    if model.has_own_parts or not all(
-        kinds.is_built_in(model.mixers[n]) for n in model.layer_names
-    ):
+    if not model.is_built_in:
         with probing():
             Subject(model, model.width).trace(1, 2)
 

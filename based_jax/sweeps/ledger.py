@@ -273,7 +273,8 @@ def _varied_keys(points: Sequence[Config]) -> set[str]:
     values = collections.defaultdict(set)
     for config in points:
         for key, found in Work(config).settings.items():
-            if found.affects is Affects.NOTHING or key.endswith(".kind"):
+            is_speed = found.affects is Affects.NOTHING and key != "train.update_variables"
+            if is_speed or key.endswith(".kind"):
                 values[key].add(repr(found.value))
     return {key for key in values if len(values[key]) > 1}
 

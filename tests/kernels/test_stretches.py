@@ -54,9 +54,9 @@ def test_tritons_stretches_join_exactly(name):
 @pytest.mark.triton
 @pytest.mark.slow
 def test_a_stretch_that_starts_from_nothing_is_found(monkeypatch):
+    interpret = options(LINEAR, "triton").get("interpret", False)
     backend = LINEAR.load("triton")
     monkeypatch.setattr(backend, "entering", lambda first, added, *_, **__: 0 * added)
-    interpret = options(LINEAR, "triton").get("interpret", False)
     assert failure(LINEAR, LINEAR_RULE.replace(batch=1), "triton", 3, interpret)
 
 

@@ -1,6 +1,5 @@
 """`based compare`: its models, its verdicts and its page."""
 
-import dataclasses
 import html.parser
 import json
 import pathlib
