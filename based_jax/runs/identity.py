@@ -140,7 +140,9 @@ def with_stored_defaults(config: C, records: Sequence[Record]) -> C:
         if value != default or owner is None:
             continue
         stored = [record.values[key] for record in records if record.had_by_default(key, owner)]
-        if stored and not any(record.values.get(key) == value for record in records):
+        if stored and not any(
+            record.values.get(key, dataclasses.MISSING) == value for record in records
+        ):
             overrides.append(f"{key}={json.dumps(stored[0])}")
     return with_settings(type(config), to_fields(config), overrides) if overrides else config
 
