@@ -25,7 +25,7 @@ SCALES = {
     "laptop": ((16, 32, 64, 128), 200, 8, 64),
     "paper": ((256, 512, 1024, 2048), 5000, 64, 1024),
 }
-RATES = 0.005, 0.01, 0.02
+RATES = 0.01, 0.02, 0.04
 # Activations are compared at one rate, which every search tries.
 COMMON_RATE = 0.01
 
@@ -44,7 +44,9 @@ def plan(values: flags.FlagValues, workdir: epath.Path) -> sweeps.Sweep:
         f"model.mixers.{kind}.heads=2"
         for kind in ("taylor", "window", "gated_deltanet", "attention")
     ]
-    shared += ["model.mixers.taylor.feature_dim=8"]
+    # The base must itself be tuned. At 0.02 a narrow model's branches start near zero, and it
+    # spends much of so short a run on a plateau.
+    shared += ["model.mixers.taylor.feature_dim=8", f"model.init_scale={32 / widths[0] ** 0.5}"]
     points = []
     for name in values.model:
         layers = [
