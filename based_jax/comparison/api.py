@@ -107,16 +107,13 @@ def compare(
         for task, ability in abilities.items():
             for index, one in enumerate(field):
                 looks = first_look and not index
-                others = one.other_states if task == STATE_TASK and not looks else ()
-                first, *others = (
-                    suite.config_for(task, ability, c, overrides) for c in (one.config, *others)
-                )  # type: ignore[assignment]
+                states = one.other_states if task == STATE_TASK and not looks else ()
+                first = suite.config_for(task, ability, one.config, overrides)
+                others = [suite.config_for(task, ability, state, overrides) for state in states]
                 own_seeds = their_seeds if index else seeds[:1] if first_look else seeds
                 borrowed = [str(_kept_baselines(task)), *as_paths(baselines)]
                 place = str(folder / _stem(task))
-                jobs.append(
-                    Job(field[index].name, place, first, [*others], rates, own_seeds, borrowed)
-                )
+                jobs.append(Job(one.name, place, first, others, rates, own_seeds, borrowed))
                 places.append((task, index))
         configs = {task: job.config for (task, _), job in zip(places, jobs, strict=True)}
         described = [_described(task, abilities[task].title, c) for task, c in configs.items()]
@@ -128,10 +125,10 @@ def compare(
         preemption.note_stop()
         return {"finished": False, "workdir": str(folder)}
 
-    for task in described:
-        task["scores"] = [verdicts.scores(found[task["name"], i]) for i in range(len(field))]
-        mine_there, *theirs = task["scores"]
-        task["verdicts"] = {
+    for entry in described:
+        entry["scores"] = [verdicts.scores(found[entry["name"], i]) for i in range(len(field))]
+        mine_there, *theirs = entry["scores"]
+        entry["verdicts"] = {
             str(factor): [verdicts.verdict(mine_there, other, factor) for other in theirs]
             for factor in (1, FACTORS[-1])
         }

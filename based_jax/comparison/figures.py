@@ -67,8 +67,7 @@ def _curve(axes: Axes, index: int, places: Sequence[float], seeds: Sequence[list
 
 def _address(axes: Axes) -> str:
     image = io.BytesIO()
+    figure: Any = axes.figure
     with matplotlib.rc_context({"svg.hashsalt": "based-jax"}):
-        axes.figure.savefig(
-            image, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type"])
-        )  # type: ignore[union-attr]
+        figure.savefig(image, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type"]))
     return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"

@@ -39,9 +39,8 @@ class Job(NamedTuple):
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Job":
         others = [from_fields(Config, other) for other in fields["other_states"]]
-        return cls(
-            **fields | {"config": from_fields(Config, fields["config"]), "other_states": others}
-        )
+        configs: Any = {"config": from_fields(Config, fields["config"]), "other_states": others}
+        return cls(**fields | configs)
 
     def run(self) -> list[Row] | None:
         """Its rows, or None if it was stopped."""
@@ -56,15 +55,8 @@ class Job(NamedTuple):
                 Point(point.labels | {"state": index}, _waiting(config, patience))
                 for index, config in enumerate(self.other_states)
             ]
-            once = {
-                "rates": [best_rate(rows)],
-                "seeds": self.seeds[:1],
-                "fair": False,
-                "longer": (),
-            }
-            more, finished = dataclasses.replace(sweep, points=points, **once).run(  # type: ignore[arg-type]
-                storage.resolve(self.folder)
-            )
+            once = Sweep(points, [best_rate(rows)], self.seeds[:1], borrowed=borrowed)
+            more, finished = once.run(storage.resolve(self.folder))
             rows += more
         return rows if finished else None
 

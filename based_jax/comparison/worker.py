@@ -42,7 +42,7 @@ def _answer(fields: dict[str, Any]) -> dict[str, Any]:
         return {}
     try:
         return {"rows": job.run()}
-    except (UserError, *storage.failures()) as error:
+    except (UserError, *storage.failures()) as error:  # type: ignore[misc]
         return {"error": str(error)}
 
 

@@ -164,13 +164,13 @@ class Sweep:
             return []
         runs = [(config, row) for config, row in plan if row]
         rate, wanted = best_rate([row for _, row in runs]), set(map(str, self.longer))
-        return [
+        lacking = [
             (config, row)
             for config, row in runs
             if row["learning_rate"] == rate and row["status"] == "finished"
             if wanted - set(row.get("longer", ()))
-            and hosts.from_first(ledger.run_folder(config).steps)
         ]
+        return [run for run in lacking if hosts.from_first(ledger.run_folder(run[0]).steps)]
 
     def _score_longer(self, point: Point, ledger: Ledger) -> None:
         for config, row in self._unscored(point, ledger):
