@@ -25,6 +25,8 @@ TITLES = {
     "attention": "Attention",
 }
 STATE_SHARES = 0.5, 2
+# With twice the channels, Mamba-2's keys would be half as wide as the other rules' at equal state.
+_NARROW = {"mamba2": {"expansion": 1}}
 
 
 class Part(NamedTuple):
@@ -53,7 +55,8 @@ class Part(NamedTuple):
     def config(self, heads: int) -> Any:
         """A default number of heads is meant for a far wider model."""
         names = {field.name for field in dataclasses.fields(self.made.config_class)}
-        fields = ({"heads": heads} if "heads" in names else {}) | self.settings
+        fields = {"heads": heads} if "heads" in names else {}
+        fields |= _NARROW.get(self.made.kind, {}) | self.settings
         return from_fields(self.made.config_class, fields, f"the {self.role}'s ")
 
     def __str__(self) -> str:

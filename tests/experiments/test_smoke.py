@@ -223,4 +223,4 @@ def test_dna(tmp_path):
 def test_widths(tmp_path):
     text = write_text(tmp_path)
     result = smoke("widths", tmp_path, f"--data={text}", f"--eval_data={text}", "--model=Attention")
-    assert len(result["rows"]) == 4 and all(row["size"] > 0 for row in result["activations"])
+    assert len(result["rows"]) == 4 and all(row["activation"] > 0 for row in result["widths"])
