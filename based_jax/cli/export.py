@@ -44,21 +44,13 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
 
 
 def _parse(text: str, config: Any) -> dict[int, Any]:
-    from based_jax.config.loading import from_fields, to_fields
+    from based_jax.config.loading import replacements
     from based_jax.config.yaml_text import parse_yaml
-    from based_jax.mixers.base import mixer_of_kind
 
     match = re.fullmatch(r"(\d+(?:,\d+)*)=([\w.:/-]+) *(\{.*\})?", text)
     if match is None:
         raise UserError(
             f"--replace looks like 2,5=taylor or '1=window {{window: 128}}', not {text!r}"
         )
-    mixer = mixer_of_kind(match[2])
     settings = parse_yaml(match[3] or "{}", "--replace")
-    mixers = {}
-    for index in map(int, match[1].split(",")):
-        old = config.mixers[config.layer_names[index]] if index < len(config.layer_names) else None
-        kept = {key: to_fields(value) for key, value in mixer.inherited_settings(old).items()}
-        checked: Any = from_fields(mixer.config_class, kept | settings, f"{match[2]}.")
-        mixers[index] = {"kind": match[2], **vars(checked)}
-    return mixers
+    return replacements(config, [*map(int, match[1].split(","))], settings | {"kind": match[2]})

@@ -81,6 +81,18 @@ def mesh_config(overrides: Sequence[str]) -> MeshConfig:
     return from_fields(MeshConfig, fields.get("mesh"), "mesh.")
 
 
+def replacements(model: ModelConfig, layers: Sequence[int], mixer: Mapping[str, Any]) -> dict:
+    """For `replace_mixers`, from a kind and plain settings, which are checked as a config's are."""
+    settings, found = dict(mixer), {}
+    made = kinds.of_kind("mixer", kind := settings.pop("kind"))
+    for index in layers:
+        old = model.mixers[model.layer_names[index]] if index < len(model.layer_names) else None
+        kept = {key: to_fields(value) for key, value in made.inherited_settings(old).items()}
+        checked: Any = from_fields(made.config_class, kept | settings, f"{kind}.")
+        found[index] = {"kind": kind, **vars(checked)}
+    return found
+
+
 def with_settings(cls: type[T], fields: dict[str, Any], overrides: Sequence[str]) -> T:
     """A config dataclass from plain values and overrides such as `mesh.fsdp=2`."""
     return from_fields(cls, _overridden(fields, overrides))

@@ -13,7 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from based_jax import tokenizers
-from based_jax.config.loading import Paths, as_paths, with_settings
+from based_jax.config.loading import Paths, as_paths, replacements, with_settings
 from based_jax.config.schema import DataConfig
 from based_jax.data.listing import stdlib_files
 from based_jax.data.selection import Selection
@@ -186,7 +186,7 @@ class _Work:
     def trained(self, folder: Folder, kept: list[int]) -> tuple[LanguageModel, dict[str, Any]]:
         """The student, and where it stopped if a signal came."""
         layers = [index for index in self.full if index not in kept]
-        new = dict.fromkeys(layers, self.recipe.new_layer)
+        new = replacements(self.teacher.config, layers, self.recipe.new_layer)
         student = _placed(replaced(self.teacher, new, nnx.Rngs(0))[0], self.mesh)
         for name, (config, objective) in self._stages(
             layers, str(folder.path / tokenizers.FILE_NAME)
@@ -232,11 +232,10 @@ class _Work:
         """For a teacher that `transformers` can load, where it could not load the student."""
 
         def can_express(layer: dict[str, Any] | None) -> bool:
-            layers = dict.fromkeys(self.full[self.recipe.full_layers :], layer) if layer else {}
+            config, layers = self.teacher.config, self.full[self.recipe.full_layers :]
+            student = replaced_config(config, replacements(config, layers, layer) if layer else {})
             try:
-                catalogue.express(
-                    replaced_config(self.teacher.config, layers), "transformers", self.tokenizer
-                )
+                catalogue.express(student, "transformers", self.tokenizer)
             except UserError:
                 return False
             return True
@@ -250,7 +249,8 @@ class _Work:
 
     def _stages(self, layers: list[int], tokenizer: str) -> dict[str, Any]:
         recipe, teacher = self.recipe, self.teacher
-        student = replaced_config(teacher.config, dict.fromkeys(layers, recipe.new_layer))
+        new = replacements(teacher.config, layers, recipe.new_layer)
+        student = replaced_config(teacher.config, new)
         data = dataclasses.replace(self.reading, eval=(), tokenizer=tokenizer)
         source = weights_of(teacher), Blueprint(teacher.config)
         return stages(

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from based_jax.config.loading import with_settings
+from based_jax.config.loading import replacements, with_settings
 from based_jax.config.schema import DataConfig
 from based_jax.description.rehearsal import lower_step
 from based_jax.linearization.recipe import Recipe
@@ -31,7 +31,8 @@ def plan(
     )
     full = recipe.candidates(config)
     layers = [i for i in full if i not in (recipe.keep or full[len(full) - recipe.full_layers :])]
-    student = Blueprint(replaced_config(teacher.config, dict.fromkeys(layers, recipe.new_layer)))
+    new = replacements(config, layers, recipe.new_layer)
+    student = Blueprint(replaced_config(teacher.config, new))
     size, data = (
         recipe.with_batch().batch_size or 1,
         DataConfig(length=recipe.length),

@@ -1,7 +1,7 @@
 """How a Transformer is to be linearised."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any
 
 from based_jax.config.schema import Markers
 from based_jax.mixers import AttentionConfig
@@ -42,7 +42,9 @@ class Recipe:
     Attributes:
         full_layers: how many layers of full attention stay.
         keep: which those are, counted from 0. If empty, they are chosen by measurement.
-        layer: what the others become: `window`, with sinks, or `joined`, which adds Taylor.
+        layer: what the others become: `window`, with sinks, or `joined`, which adds Taylor. Any
+            other mixer's kind will do too, or `module:Class`.
+        mixer: settings of that mixer, as in `{key_dim: 32}`. It takes its heads from the teacher.
         window: the keys in their window.
         sinks: the first keys, which they keep too.
         feature_dim: d', for a joined layer.
@@ -68,7 +70,8 @@ class Recipe:
 
     full_layers: int
     keep: tuple[int, ...] = ()
-    layer: Literal["window", "joined"] = "window"
+    layer: str = "window"
+    mixer: dict[str, Any] = dataclasses.field(default_factory=dict)
     window: int = 256
     sinks: int = 4
     feature_dim: int = 16
@@ -107,6 +110,8 @@ class Recipe:
             raise UserError(
                 f"keep must list {self.full_layers} different layers, as full_layers says"
             )
+        if "kind" in self.mixer:
+            raise UserError(f"name the mixer with layer={self.mixer['kind']}")
         if self.distill_tokens and not (self.lora_rank or self.train):
             raise UserError("with lora_rank=0, name the weights to train, as train=blocks.*.mixer")
 
@@ -122,9 +127,9 @@ class Recipe:
 
     @property
     def new_layer(self) -> dict[str, Any]:
-        if self.layer == "window":
-            return self.new_window
-        return self.new_window | {"kind": "joined", "feature_dim": self.feature_dim}
+        joined = self.new_window | {"feature_dim": self.feature_dim}
+        known = {"window": self.new_window, "joined": joined}.get(self.layer, {})
+        return known | self.mixer | {"kind": self.layer}
 
     def candidates(self, teacher: ModelConfig) -> list[int]:
         """The teacher's layers of full attention, if this recipe can be applied to it."""

@@ -20,7 +20,8 @@ from based_jax.training.distillation import Distillation
 from based_jax.training.objectives import Microbatch
 
 MOST_EPOCHS = 2
-_TAYLOR_WEIGHTS = "query_map", "key_map", "taylor_bias"
+# These begin as the teacher's layer, so adapters suit all but their own few weights.
+_OWN_WEIGHTS = {"window": (), "joined": ("query_map", "key_map", "taylor_bias")}
 
 
 @jax.tree_util.register_dataclass
@@ -60,9 +61,9 @@ def stages(
 ) -> dict[str, tuple[Config, Any]]:
     """Each stage's config and objective. `available` is the number of tokens in the data."""
     mixers = tuple(f"blocks.{index}.mixer" for index in layers)
-    taylor = tuple(
-        f"{m}.{name}" for m in mixers for name in _TAYLOR_WEIGHTS if recipe.layer == "joined"
-    )
+    new = mixers
+    if recipe.layer in _OWN_WEIGHTS:
+        new = tuple(f"{mixer}.{name}" for mixer in mixers for name in _OWN_WEIGHTS[recipe.layer])
 
     def config(
         tokens: int, rate: float, adapted: tuple[str, ...], whole: tuple[str, ...]
@@ -83,7 +84,7 @@ def stages(
             unfreeze=whole,
         )
         lora = None
-        if recipe.lora_rank:
+        if recipe.lora_rank and adapted:
             lora = LoraConfig(rank=recipe.lora_rank, alpha=2.0 * recipe.lora_rank, targets=adapted)
         return Config(
             model=student, data=data, optimizer=optimizer, train=train, mesh=recipe.mesh, lora=lora
@@ -91,13 +92,12 @@ def stages(
 
     found: dict[str, tuple[Config, Any]] = {}
     if layers and recipe.fit_tokens:
-        fit = config(
-            recipe.fit_tokens, recipe.fit_rate, mixers, taylor if recipe.lora_rank else mixers
-        )
+        adapted = mixers if recipe.lora_rank and new != mixers else ()
+        fit = config(recipe.fit_tokens, recipe.fit_rate, adapted, new if adapted else mixers)
         found["fit"] = fit, LayerFit(*teacher, tuple(layers))
     if layers and recipe.distill_tokens:
         distill = config(
-            recipe.distill_tokens, recipe.distill_rate, ("blocks",), taylor + recipe.train
+            recipe.distill_tokens, recipe.distill_rate, ("blocks",), new + recipe.train
         )
         settings = DistillConfig(teacher="", weight=recipe.teacher_weight)
         found["distill"] = distill, Distillation(*teacher, settings)

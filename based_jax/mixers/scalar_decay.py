@@ -80,6 +80,11 @@ class ScalarDecay(RecurrentMixer[Memory], kind="scalar_decay", config=ScalarDeca
         value_dim = config.value_dim or width // config.heads
         return {"key_heads": config.heads, "key_dim": value_dim, "value_dim": value_dim}
 
+    @classmethod
+    def inherited_settings(cls, old: Any) -> dict[str, Any]:
+        width = getattr(old, "head_dim", None)
+        return super().inherited_settings(old) | ({"value_dim": width} if width else {})
+
     @property
     def writes(self) -> int:
         """How many keys and values each token has. They lie side by side within a head."""

@@ -6,20 +6,21 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 from flax import nnx
 
-from based_jax.mixers import Attention, TaylorAttention
+from based_jax.mixers import Attention
 from based_jax.mixers.base import mixer_for, mixer_of_kind
 from based_jax.model import stack
 from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import LanguageModel
-from based_jax.model.weights import Blueprint, weights_of
+from based_jax.model.weights import Blueprint, Weights, weights_of
 from based_jax.model.widths import narrow_first_weights
 from based_jax.nn import kinds
 from based_jax.nn.settings import default_of
 from based_jax.system import terminal
 from pallas_kernels.errors import UserError
+
+_GROUPED = {"key.kernel", "key.bias", "value.kernel", "value.bias"}
 
 
 def hierarchy_layers(
@@ -38,9 +39,9 @@ def replace_mixers(
 
     A setting that the config leaves at its default, such as `kv_heads` or `rotary_base`, is the old
     layer's. In a dict such as `{"kind": "window", "heads": 16}`, every setting stands as given.
-    Every weight with the same name and shape is kept, and so are the values of grouped-query
-    attention in a Taylor layer, copied to each head of their group. The rest are drawn afresh, and
-    a warning names them.
+    Every weight with the same name and shape is kept. So are the keys and values of grouped-query
+    attention, copied to each head of their group, if that gives the new shape. The rest are drawn
+    afresh, and a warning names them.
     """
     hybrid, changes = replaced(model, replacements, rngs)
     for change, layers in changes.items():
@@ -65,8 +66,8 @@ def replaced(
             weights.setdefault(f"blocks.{index}.{name}", weight)
         narrow_first_weights(new, config)
         kept, fresh = weights_of(old), weights_of(new)
-        if isinstance(old, Attention) and isinstance(new, TaylorAttention):
-            kept["value.kernel"] = _ungrouped(old, kept["value.kernel"])
+        if isinstance(old, Attention):
+            kept |= _ungrouped(old, kept, fresh)
         drawn = [n for n in fresh if n not in kept or kept[n].shape != fresh[n].shape]
         for name in fresh:
             weights[f"blocks.{index}.mixer.{name}"] = (fresh if name in drawn else kept)[name]
@@ -113,8 +114,13 @@ def _inheriting(new: Any, old: Any) -> Any:
     return mixer.config_class(**settings)
 
 
-def _ungrouped(attention: Attention, kernel: jax.Array) -> jax.Array:
-    heads = kernel.reshape(len(kernel), attention.kv_heads, -1)
-    return heads.repeat(attention.config.heads // attention.kv_heads, axis=1).reshape(
-        len(kernel), -1
-    )
+def _ungrouped(old: Attention, kept: Weights, fresh: Weights) -> Weights:
+    """The keys' and values' weights for every head, where the new mixer has one for each."""
+    found = {}
+    for name in kept.keys() & fresh.keys() & _GROUPED:
+        *rows, _ = kept[name].shape
+        heads = kept[name].reshape(*rows, old.kv_heads, -1)
+        copies = heads.repeat(old.config.heads // old.kv_heads, axis=-2).reshape(*rows, -1)
+        if kept[name].shape != fresh[name].shape == copies.shape:
+            found[name] = copies
+    return found

@@ -116,6 +116,27 @@ def test_it_trains_reports_and_resumes_to_the_same_weights(teacher, tmp_path, mo
     assert whole["blocks.0.mixer.taylor_bias"].any()
 
 
+def test_any_mixer_starts_from_the_teachers_projections(teacher, tmp_path):
+    based(*command(teacher, tmp_path, "--full_layers=0", settings=[*QUIET, "layer=gated_deltanet"]))
+    old, new = (based_jax.load(path).blocks[0].mixer for path in (teacher, tmp_path))
+    for name, copies in ("query", 1), ("key", 2), ("value", 2), ("out", 1):
+        wanted = np.tile(getattr(old, name).kernel[...], copies)  # Two heads shared one key.
+        np.testing.assert_array_equal(getattr(new, name).kernel[...], wanted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layer", ["gated_deltanet", "tests.mixers.users:GatedRecurrence"])
+def test_any_mixer_is_fitted_and_distilled(layer, teacher, tmp_path):
+    text, settings = write_text(tmp_path), [*QUIET, f"layer={layer}", "keep=1"]
+    flags = "--full_layers=1", "--data", text, "--eval_data", text
+    assert based(*command(teacher, tmp_path / "out", *flags, settings=settings))["finished"]
+    fit = [row["loss"] for row in metrics(tmp_path / "out" / "fit")]
+    assert np.mean(fit[-4:]) < 0.9 * np.mean(fit[:4])
+    fitted, student = (weights_of(based_jax.load(tmp_path / x)) for x in ("out/fit", "out"))
+    own = [name for name in student if name.startswith("blocks.0.mixer.")]
+    assert own and all(np.any(fitted[name] != student[name]) for name in own)
+
+
 @pytest.mark.sharded
 def test_a_hybrid_in_memory_is_linearised_on_a_mesh(tmp_path):
     (text := tmp_path / "bases.txt").write_text("ACGGTCATTA" * 100)
@@ -135,6 +156,9 @@ def test_a_hybrid_in_memory_is_linearised_on_a_mesh(tmp_path):
         (["--full_layers=1"], ["keep=3"], "the full layers are [0, 1, 2]"),
         (["--full_layers=1"], ["keep=0,1"], "must list 1"),
         (["--full_layers=1"], ["windw=3"], "did you mean window"),
+        (["--full_layers=1"], ["layer=gated_delta"], "unknown mixer 'gated_delta'"),
+        (["--full_layers=1"], ["layer=gla", "mixer={key_dm: 4}"], "did you mean gla.key_dim"),
+        (["--full_layers=1"], ["layer=gla", "mixer={key_dim: wide}"], "key_dim"),
         (["--full_layers=1"], ["window=16"], "twice the window"),
         (["--full_layers=1", "--data=text.txt"], ["length=1024"], "the data has 2,701 tokens"),
         (["--full_layers=1", "--data=text.txt"], ["train=blocks.*.mixr"], "matches none"),
