@@ -78,7 +78,7 @@ def plan(values: Flags, workdir: epath.Path) -> sweeps.Sweep:
     for width in grid.hyena:
         hyena = mixers.HyenaConfig(filter_length=recall.longest_test(scale))
         add("Hyena", width, None, {"hyena": hyena}, output_std=0.01)
-    for name in recall.gated_rules(scale):
+    for name in [*recall.gated_rules(scale), *["scalar decay"] * (scale == "laptop")]:
         points += [recall.matched(scale, name, dim) for dim in recall.RULE_TAYLOR_DIMS[scale]]
     return recall.sweep(scale, points)
 

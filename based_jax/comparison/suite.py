@@ -30,7 +30,7 @@ ABILITIES = {
     "mqar": Ability(
         "Recall (MQAR)",
         "{kind: mqar, vocab_size: 64, length: 64, pairs: 16, power: 1, filler: collision_free}",
-        8,
+        16,
         _RECALL,
     ),
     "parity": Ability("Parity", "{kind: parity, length: 64}", 8, _EXACTLY),

@@ -141,7 +141,7 @@ def line_look(index: int) -> dict[str, Any]:
     return {
         "color": f"C{index % 10}",
         "linestyle": DASHES[index // 10 % len(DASHES)],
-        "marker": style.MARKERS[index % len(style.MARKERS)],
+        "marker": style.MARKERS[(index + index // 10) % len(style.MARKERS)],
         "alpha": 0.85,
     }
 
