@@ -1,5 +1,6 @@
-"""Pretrains on a genome, and fine-tunes a classifier, each beside its simplest baseline."""
+"""Pretrains on a genome, and fine-tunes a classifier, beside rivals and simple baselines."""
 
+import dataclasses
 import itertools
 import json
 from typing import NamedTuple
@@ -12,22 +13,32 @@ import based_jax
 from based_jax import Config, UserError, plots, sweeps
 from based_jax.data import fasta_lengths, open_data, open_source
 from experiments import program
+from experiments.fitting import matched
 from experiments.program import Flags, Row
 
 SHARES = {"train": (0, 0.9), "valid": (0.9, 0.95), "test": (0.95, 1)}
 TOKENS_A_STEP = 1 << 19
+BASES, LONGEST_CONTEXT = "ACGT", 10
+PRESETS = ["dna_1k", "dna_transformer", "dna_mamba"]
 
 
 class Scale(NamedTuple):
+    """Of several `seeds`, the first only chooses each rate."""
+
     presets: list[str]
     lengths: list[int]
     changes: list[str]
     rates: list[float]
     fine_tuning: list[str]
+    seeds: tuple[int, ...] = (0,)
 
 
 _SMALL = ["model.dtype=float32", "model.mlp_width=null", "model.depth=3", "train.remat=none"]
-_SMALL += ["model.mixers.taylor.heads=1", "model.mixers.window={heads: 1, window: 16}"]
+_NARROW = {
+    "dna_1k": ["model.mixers.taylor.heads=1", "model.mixers.window={heads: 1, window: 16}"],
+    "dna_transformer": ["model.mixers.attention.heads=2"],
+    "dna_mamba": [],
+}
 SCALES = {
     "smoke": Scale(
         ["dna_1k"],
@@ -37,19 +48,20 @@ SCALES = {
         ["train.steps=2", "train.batch_size=4", "data.length=32"],
     ),
     "laptop": Scale(
-        ["dna_1k"],
+        PRESETS,
         [512],
         [*_SMALL, "model.width=32", "train.steps=500", "train.batch_size=8"],
-        [5e-3],
+        [2.5e-3, 5e-3, 1e-2],
         [
             "train.steps=400",
             "train.batch_size=16",
             "data.length=512",
             "optimizer.learning_rate=2e-3",
         ],
+        seeds=(0, 1, 2, 3),
     ),
     "paper": Scale(
-        ["dna_1k", "dna_transformer", "dna_mamba"],
+        PRESETS,
         [1024, 4096, 8192],
         [],
         [3e-4, 8e-4, 2e-3],
@@ -84,14 +96,20 @@ def plan(values: Flags, workdir: epath.Path) -> sweeps.Sweep:
         based_jax.prepare(values.fasta, store, tokenizer="dna", bed=bed, split=split, wait=True)
     keys = {"data.train": "train", "data.eval": "valid", "data.test": "test"}
     data = [f"{key}={json.dumps([str(workdir / split)])}" for key, split in keys.items()]
-    points = []
+    points: list[sweeps.Point] = []
+    is_small = values.scale != "paper"
     for preset, length in itertools.product(scale.presets, scale.lengths):
         sizes = f"data.length={length}", f"train.batch_size={TOKENS_A_STEP // length}"
-        config = based_jax.load_config(preset, [*sizes, *scale.changes, *data])
-        points.append(sweeps.Point({"preset": preset, "length": length}, config))
+        changes = [*sizes, *scale.changes, *_NARROW[preset] * is_small, *data]
+        config = based_jax.load_config(preset, changes)
+        if points and is_small:
+            key = "depth" if config.model.mlp == "none" else "mlp_width"
+            model = matched(config.model, points[0].config.model, key)
+            config = dataclasses.replace(config, model=model)
+        points.append(sweeps.Point({"preset": preset, "length": length}, config, fixed_steps=True))
     if values.labelled:  # A mistake in it should show before the pretraining.
         open_data(classifier(scale.presets[0], values))
-    return sweeps.Sweep(points, scale.rates)
+    return sweeps.Sweep(points, scale.rates, scale.seeds, fair=values.scale == "laptop")
 
 
 def split_each_record(genome: str, bed: epath.Path) -> epath.Path:
@@ -106,34 +124,50 @@ def split_each_record(genome: str, bed: epath.Path) -> epath.Path:
 
 
 def compare(rows: list[Row], values: Flags, workdir: epath.Path) -> Row:
-    """The baseline, and a classifier from each architecture's shortest model."""
-    limit = rows[0]["config"]["train"]["eval_tokens"]
-    result: Row = {"base_frequency_perplexity": baseline(workdir, limit)}
+    """The baselines, and a classifier from each seed of each architecture's shortest model."""
+    scale = SCALES[values.scale]
+    result = markov_chains(workdir, rows[0]["config"]["train"]["eval_tokens"])
     if values.labelled:
-        length = SCALES[values.scale].lengths[0]
-        shortest = [r.rows[0] for r in sweeps.results(rows) if r.labels["length"] == length]
-        result["classifiers"] = [fine_tune(row, values, workdir) for row in shortest]
+        result["classifiers"] = [
+            fine_tune(row, values, workdir)
+            for one in sweeps.results(rows)
+            for row in one.rows[1:] or one.rows
+            if one.labels["length"] == scale.lengths[0]
+        ]
     return result
 
 
-def baseline(workdir: epath.Path, limit: int | None) -> float:
-    """The perplexity of the training bases' frequencies, on the models' test tokens."""
+def markov_chains(workdir: epath.Path, limit: int | None) -> Row:
+    """Test perplexities of the bases' frequencies, and of the chain that validates best."""
+    seen = counted(workdir / "train")
+    valid, test = (counted(workdir / split, limit) for split in ("valid", "test"))
+    order = min(range(LONGEST_CONTEXT + 1), key=lambda order: perplexity(seen, valid, order))
+    found = {"base_frequency_perplexity": perplexity(seen, test, 0), "markov_order": order}
+    return found | {"markov_perplexity": perplexity(seen, test, order)}
+
+
+def counted(store: epath.Path, most: int | None = None) -> np.ndarray:
+    """How often each run of a context and one more base occurs, by its number in base 4."""
     tokenizer = based_jax.load_tokenizer("dna")
+    digits = np.full(tokenizer.vocab_size, -1)
+    digits[tokenizer.encode(BASES)] = range(len(BASES))
+    places = len(BASES) ** np.arange(LONGEST_CONTEXT + 1)[::-1]
+    source = open_source([str(store)], tokenizer)
+    end = min(len(source), most or len(source))
+    counts = np.zeros(len(BASES) * places[0])
+    for start in range(0, end - LONGEST_CONTEXT, TOKENS_A_STEP):
+        tokens = source.tokens(start, min(end, start + TOKENS_A_STEP + LONGEST_CONTEXT))
+        runs = np.lib.stride_tricks.sliding_window_view(digits[tokens], len(places))
+        counts += np.bincount(runs[(runs >= 0).all(axis=1)] @ places, minlength=len(counts))
+    return counts
 
-    def counted(split: str, most: int | None = None) -> np.ndarray:
-        source = open_source([str(workdir / split)], tokenizer)
-        end = min(len(source), most or len(source))
-        counts = np.zeros(tokenizer.vocab_size)
-        for start in range(0, end, TOKENS_A_STEP):
-            tokens = source.tokens(start, min(end, start + TOKENS_A_STEP))
-            counts += np.bincount(tokens, minlength=len(counts))
-        counts[tokenizer.encode("N")] = 0  # It is never scored.
-        return counts
 
-    seen = counted("train")
-    tested = counted("test", limit)
-    losses = -np.log(seen[tested > 0] / seen.sum())
-    return float(np.exp(np.average(losses, weights=tested[tested > 0])))
+def perplexity(seen: np.ndarray, tested: np.ndarray, order: int) -> float:
+    """With one added to every count."""
+    shape = -1, len(BASES) ** order, len(BASES)
+    seen, tested = (counts.reshape(shape).sum(axis=0) for counts in (seen, tested))
+    chances = (seen + 1) / (seen + 1).sum(axis=1, keepdims=True)
+    return float(np.exp(np.average(-np.log(chances), weights=tested)))
 
 
 def classifier(pretrained: str | epath.Path, values: Flags, *changes: str) -> Config:
@@ -144,14 +178,14 @@ def classifier(pretrained: str | epath.Path, values: Flags, *changes: str) -> Co
 
 def fine_tune(row: Row, values: Flags, workdir: epath.Path) -> Row:
     """Scored on the data's own test part, or if it has none, on the tenth that was held out."""
-    name = row["point"]["preset"]
+    labels = {"preset": row["point"]["preset"], "seed": row["seed"]}
     if row["status"] == "diverged":
-        return {"preset": name, "split": "none, since its pretraining diverged"}
-    run = workdir / "runs" / row["run"]
+        return labels | {"split": "none, since its pretraining diverged"}
+    run, folder = workdir / "runs" / row["run"], workdir / f"classifier-{row['run']}"
     config = classifier(run / "config.yaml", values, f"train.init_from={json.dumps(str(run))}")
-    program.finished(based_jax.train(config, workdir / f"classifier-{name}"))
+    program.finished(based_jax.train(config, folder))
     split = "test" if (epath.Path(values.labelled) / "test").is_dir() else "validation"
-    return {"preset": name, "split": split} | based_jax.evaluate(workdir / f"classifier-{name}")
+    return labels | {"split": split} | based_jax.evaluate(folder)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from based_jax import Config, load_config
+from based_jax import Config, ModelConfig, describe, load_config
 from based_jax.tasks import Task
 
 
@@ -32,3 +32,16 @@ def nearest(measure: Callable[[int], int], target: int, start: int = 1) -> int:
     """The size whose measure is closest to `target`, if it grows linearly from `start`."""
     base = measure(start)
     return max(1, start + round((target - base) / (measure(start + 1) - base)))
+
+
+def matched(model: ModelConfig, target: ModelConfig, field: str) -> ModelConfig:
+    """`model`, with `field` set to come as near as it can to the target's parameter count."""
+
+    def resized(size: Any) -> ModelConfig:
+        return dataclasses.replace(model, **{field: size})
+
+    def parameters(config: ModelConfig) -> int:
+        return describe(Config(model=config))["parameters"]
+
+    start = getattr(model, field) or 1
+    return resized(nearest(lambda size: parameters(resized(size)), parameters(target), start))

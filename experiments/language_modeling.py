@@ -19,7 +19,7 @@ from based_jax import Config, LanguageModel, ModelConfig, UserError, mixers, plo
 from based_jax.data import open_source
 from based_jax.evaluation import held_out_scores
 from experiments import program
-from experiments.fitting import nearest
+from experiments.fitting import matched
 from experiments.program import Flags, Row
 
 # The paper's threshold is taken to be for its 10B training tokens.
@@ -151,6 +151,10 @@ def rivals(model: ModelConfig, scale: Scale) -> dict[str, ModelConfig]:
     if scale.threshold:
         local = dataclasses.replace(ours, layers=("conv",), mixers={})
         models["Convolutions alone"] = matched(local, ours, "mlp_width")
+        # At the paper's d' = 16, BASED would have a third more state than Mamba.
+        models["BASED"] = matched(based(model, scale, feature_dim=13), ours, "mlp_width")
+        near = dataclasses.replace(ours, layers=("conv", "conv", "window"))
+        models["Convolutions and a window"] = matched(near, ours, "mlp_width")
     return models
 
 
@@ -173,19 +177,6 @@ def ablations(model: ModelConfig, scale: Scale) -> dict[str, ModelConfig]:
         f"window {wider}": based(model, scale, window=wider),
     }
     return {"BASED": ours} | {name: matched(v, ours, "mlp_width") for name, v in variants.items()}
-
-
-def matched(model: ModelConfig, target: ModelConfig, field: str) -> ModelConfig:
-    """`model`, with `field` set to come as near as it can to the target's parameter count."""
-
-    def resized(size: Any) -> ModelConfig:
-        return dataclasses.replace(model, **{field: size})
-
-    def parameters(config: ModelConfig) -> int:
-        return based_jax.describe(Config(model=config))["parameters"]
-
-    start = getattr(model, field) or 1
-    return resized(nearest(lambda size: parameters(resized(size)), parameters(target), start))
 
 
 def first_merges(vocab_size: int, indents: Sequence[int] = ()) -> str:
@@ -285,7 +276,7 @@ def _draw_perplexities(results: dict[str, sweeps.Result], path: epath.Path) -> N
             axes.errorbar(means, range(len(means)), xerr=bars, fmt="none", capsize=6, color="C0")
             axes.set(title=title, xlabel="perplexity")
         panels[1].set_yticks([])
-        for marker, (name, result) in zip("osD^", results.items(), strict=False):
+        for marker, (name, result) in zip("osD^v", results.items(), strict=False):
             if ranges := (result.rows[0]["test"] or {}).get("by_distance"):
                 prefixes = (f"test_by_distance.{index}." for index in range(len(ranges)))
                 means, *bars = np.transpose([interval(result, prefix) for prefix in prefixes])
