@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ TITLES = {
     "attention": "Attention",
 }
 STATE_SHARES = 0.5, 2
+# Each head draws its own decay. With two, a seed can leave a layer no long memory at all.
+LEAST_HEADS = 4
 # With twice the channels, Mamba-2's keys would be half as wide as the other rules' at equal state.
 _NARROW = {"mamba2": {"expansion": 1}}
 
@@ -97,6 +100,7 @@ def contender(mixer: Part, block: Part | None, frame: Config) -> Contender:
     """The mixer takes the place of all layers but the frame's first, and the block of all."""
     model, (first, *others) = frame.model, frame.model.layer_names
     heads = max(getattr(model.mixers[name], "heads", 1) for name in model.layer_names)
+    heads = max(heads, math.gcd(LEAST_HEADS, model.width))
     model = dataclasses.replace(
         model,
         layers=(first, *["mixer"] * max(1, len(others))),

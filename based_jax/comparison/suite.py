@@ -20,27 +20,25 @@ class Ability(NamedTuple):
     settings: tuple[str, ...] = ()
 
 
-# One wrong state spoils all that follow it, so a rare error grows with the length.
-_EXACTLY = ("train.stop_accuracy=0.9995",)
+# One wrong state spoils all that follow it, so a rare error grows with the length. A layer that
+# cannot track state never stops learning one more position, so it levels off on a larger gain.
+_TRACKING = "train.stop_accuracy=0.9995", "train.stop_gain=0.1", "train.min_steps=1200"
 _PATIENT = ("train.min_steps=1200",)
-# Recall is learned suddenly. Short examples among the long ones bring that moment forward, so that
-# a score tells what a layer can hold, and less how long it waits.
-_RECALL = "examples.train=[{length: 16, pairs: 4}, {}]", "train.min_steps=2000"
 ABILITIES = {
     "mqar": Ability(
         "Recall (MQAR)",
-        "{kind: mqar, vocab_size: 64, length: 64, pairs: 16, power: 1, filler: collision_free}",
-        16,
-        _RECALL,
+        "{kind: mqar, vocab_size: 32, length: 32, pairs: 8, power: 1, filler: collision_free}",
+        # Recall is learned suddenly, and some layers first spend a long time at the shortcut.
+        settings=("train.min_steps=2000",),
     ),
-    "parity": Ability("Parity", "{kind: parity, length: 64}", 8, _EXACTLY),
+    "parity": Ability("Parity", "{kind: parity, length: 64}", 8, _TRACKING),
     "s3": Ability(
-        "Words over S₃", "{kind: words, symbols: 3, length: 16}", 32, _EXACTLY + _PATIENT
+        "Words over S₃", "{kind: words, symbols: 3, length: 16}", 32, _TRACKING
     ),
     "copying": Ability("Copying", "{kind: copying, vocab_size: 16, length: 64}", 8, _PATIENT),
     "hops": Ability("Two hops", "{kind: hops, steps: 2, size: 6, branches: 1}", 64, _PATIENT),
     TEXT: Ability("Text", "null"),
-    "s5": Ability("Words over S₅", "{kind: words, symbols: 5, length: 4}", 128, _EXACTLY),
+    "s5": Ability("Words over S₅", "{kind: words, symbols: 5, length: 4}", 128, _TRACKING),
     "selective_copying": Ability("Selective copying", "{kind: selective_copying}"),
     "noisy_recall": Ability("Noisy recall", "{kind: noisy_recall}"),
     "fuzzy_recall": Ability("Fuzzy recall", "{kind: fuzzy_recall}"),
@@ -49,7 +47,7 @@ ABILITIES = {
 DEFAULT = "mqar", "parity", "s3", "copying", "hops", TEXT
 # A task is trained until it is solved or levels off. Text never does, so it has a fixed budget.
 _UNTIL_LEVEL = (
-    *("train.steps=12000", "train.min_steps=600", "train.eval_every=100", "train.stop_gain=0.05"),
+    *("train.steps=8000", "train.min_steps=600", "train.eval_every=100", "train.stop_gain=0.05"),
     *("train.stop_accuracy=0.99", "train.checkpoint_every=2000"),
     *("examples.test=[{}]", "examples.test_count=256"),
 )
