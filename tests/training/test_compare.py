@@ -43,7 +43,9 @@ def test_a_baseline_has_baseds_state_and_parameters(name):
 def test_a_state_that_was_chosen_or_that_grows_is_left_alone(given):
     one = contenders.contender(Part.of("mixer", given), None, FRAME)
     mixer = one.config.model.mixers["mixer"]
-    assert getattr(mixer, "window", 2) == mixer.heads == 2 and one.note and not one.other_states
+    assert (
+        (getattr(mixer, "window", 2), mixer.heads) == (2, 4) and one.note and not one.other_states
+    )
     assert sizes(one.config)[0] == pytest.approx(sizes(FRAME)[0], rel=0.01)
 
 

@@ -1,0 +1,154 @@
+"""The figures on the results pages follow from the rows that are committed beside them."""
+
+import json
+import pathlib
+
+import numpy as np
+from etils import epath
+
+from based_jax import sweeps
+from experiments import language_modeling, widths
+
+ROOT = pathlib.Path(__file__).parents[2]
+RESULTS = ROOT / "docs" / "results"
+
+
+def rows(name):
+    return sweeps.read_rows(epath.Path(RESULTS / f"{name}.jsonl.gz"))
+
+
+def lines(name):
+    return [json.loads(line) for line in (RESULTS / f"{name}.jsonl").read_text().splitlines()]
+
+
+def point(name, **labels):
+    (found,) = (r for r in sweeps.results(rows(name)) if labels.items() <= r.labels.items())
+    return found
+
+
+def share(name, score="test_accuracy", **labels):
+    return f"{point(name, **labels).spread(score)[0]:.0%}"
+
+
+def assert_says(page, *phrases):
+    text = " ".join((ROOT / page).read_text().split())
+    assert [phrase for phrase in phrases if phrase not in text] == []
+
+
+def test_the_frontier():
+    def gets(**labels):
+        return share("recall_tradeoff", **labels)
+
+    def size(**labels):
+        return point("recall_tradeoff", **labels).rows[0]["state_bytes"] / 1000
+
+    taylor, window = {"model": "BASED, no window", "size": 8}, {"model": "window", "size": 64}
+    attention = point("recall_tradeoff", model="attention").spread("test_accuracy")[0]
+    assert_says(
+        "docs/recall.md",
+        f"at {attention:.1%} from {size(model='attention'):.0f} kB",
+        f"gets {gets(**taylor)} from {size(**taylor):.1f} kB",
+        f"a window of {size(**window):.0f} kB gets {gets(**window)}",
+        f"Mamba gets {gets(model='Mamba')} from {size(model='Mamba'):.1f} kB",
+        f"level off at {gets(model='H3')} and {gets(model='Hyena')}",
+        f"from {gets(model='BASED, no window', size=4)} to {gets(model='BASED', size=4)}",
+        *(f"{name} gets {gets(model=name)}" for name in ("scalar decay", "Gated DeltaNet", "GLA")),
+    )
+
+
+def test_feature_maps_and_update_rules():
+    def gets(model):
+        return share("feature_maps", "test_sets.-1.accuracy", model=model)
+
+    taylor = gets("Taylor, d' = 8")
+    assert_says(
+        "docs/recall.md",
+        f"It gets {taylor}, against",
+        *(f"{gets(name)} for {name}" for name in ("PosELU", "Square", "CosFormer")),
+        f"with {share('equal_state', model='scalar decay')} over both",
+        f"PosELU, gets {share('equal_state', model='plain linear')}",
+        f"Log-linear attention gets {share('equal_state', model='log-linear')}",
+    )
+
+
+def test_table_1(tmp_path):
+    language_modeling.draw(rows("language_modeling"), epath.Path(tmp_path))
+    table = (tmp_path / "table1.md").read_text().splitlines()[2:]
+    assert_says("docs/language-modeling.md", *(" | ".join(x.split(" | ")[:6]) for x in table))
+
+    def gap(score):
+        pair = (
+            point("language_modeling", model=m) for m in ("Convolutions alone", "Transformer++")
+        )
+        return np.subtract(*(np.log(one.scores(score)).mean() for one in pair))
+
+    slice_share = rows("language_modeling")[0]["test"]["slice_share"]
+    part = slice_share * gap("test_slice_perplexity") / gap("test_perplexity")
+    assert_says("docs/language-modeling.md", f"{part:.0%} of the gap")
+    assert_says("docs/findings.md", f"{part:.0%} of its lead")
+
+
+def test_the_hierarchy():
+    small = point("hierarchy", question="stand-ins", layout="RRR")
+    _, least, most = small.spread("test_sets.0.by_step.2")
+
+    def gets(mixer, task="evaluation"):
+        return share("state_limits", task=task, mixer=mixer, size=16)
+
+    assert_says(
+        "docs/hierarchy-trained.md",
+        f"between {least:.0%} and {most:.0%}",
+        f"{gets('linear')} for linear attention, {gets('sparse')} for sparse",
+        f"{gets('log-linear')} for log-linear",
+        f"only {gets('full', 'two_sum')} at n = 16",
+    )
+
+
+def test_the_linearised_model():
+    found = {row["model"]: row for row in lines("linearizing") if "untrained" not in row["model"]}
+    names = "teacher", "teacher, tuned", "window, trained", "joined, trained"
+    teacher, _, window, joined = table = [found[name] for name in names]
+    assert_says(
+        "docs/linearizing-results.md",
+        *(
+            " | ".join(f"{row[key]:.2f}" for row in table)
+            for key in ("perplexity", "other_perplexity")
+        ),
+        *(
+            f"{100 * r['recall']:.1f} ({100 * r['recall_low']:.0f} to {100 * r['recall_high']:.0f})"
+            for r in (teacher, window, joined)
+        ),
+    )
+    smaller = teacher["full"] * 2048 / (window["full"] * 2048 + (30 - window["full"]) * (256 + 4))
+    kept = f"keeps {window['recall'] / teacher['recall']:.0%} of its recall"
+    assert_says("README.md", kept, f"state is {smaller:.1f} times smaller")
+
+
+def test_widths_and_the_ladder():
+    curves = widths.curves(rows("widths"))
+
+    def best(mode, model):
+        narrow, wide = (min(curves[mode, model][w].items(), key=lambda x: x[1]) for w in (16, 128))
+        return f"{narrow[0]} to {wide[0]}"
+
+    flat = curves["base_width", "Gated DeltaNet"][128]
+    (predicted,) = json.loads((RESULTS / "ladder.json").read_text())["predictions"]
+    assert_says(
+        "docs/widths.md",
+        *(f"| {m} | {best('base_width', m)} | {best('plain', m)} |" for m in widths.MODELS),
+        f"costs it {flat[0.08] - min(flat.values()):.3f} nats",
+        f"a loss of {predicted['loss']:.3f} for width {predicted['width']}",
+        f"reached {predicted['measured']:.3f}, so the error was {predicted['error']:.1%}",
+    )
+
+
+def test_the_readmes_decoding():
+    def step(name, batch):
+        wanted = {"benchmark": "models", "phase": "decode", "name": name, "batch": batch}
+        (row,) = (row for row in lines("throughput") if wanted.items() <= row.items())
+        return row["steady_s"]
+
+    few, many = (step("Transformer++", batch) / step("BASED", batch) for batch in (8, 32))
+    assert_says(
+        "README.md", f"{few:.1f} times as fast at batch 8, and {many:.1f} times at batch 32"
+    )
