@@ -68,7 +68,7 @@ def compare(
         seeds: the first chooses each learning rate.
         baseline_seeds: those of the other models, if they differ.
         rates: where the search for each learning rate starts.
-        first_look: trains the layer on the first seed alone, which decides nothing.
+        first_look: trains the layer briefly, at one rate and one seed, which decides nothing.
         config: the model that sets the frame and the budgets, and the recipe.
         overrides: changes to that, and to every task's run.
         data: the text to train on; Python's standard library if unset.
@@ -105,15 +105,14 @@ def compare(
 
         jobs, places = [], []
         for task, ability in abilities.items():
+            borrowed = [str(_kept_baselines(task)), *as_paths(baselines)]
             for index, one in enumerate(field):
-                looks = first_look and not index
-                states = one.other_states if task == STATE_TASK and not looks else ()
+                states = one.other_states if task == STATE_TASK else ()
                 first = suite.config_for(task, ability, one.config, overrides)
                 others = [suite.config_for(task, ability, state, overrides) for state in states]
-                own_seeds = their_seeds if index else seeds[:1] if first_look else seeds
-                borrowed = [str(_kept_baselines(task)), *as_paths(baselines)]
-                place = str(folder / _stem(task))
-                jobs.append(Job(one.name, place, first, others, rates, own_seeds, borrowed))
+                place, own_seeds = str(folder / _stem(task)), their_seeds if index else seeds
+                job = Job(one.name, place, first, others, rates, own_seeds, borrowed)
+                jobs.append(job.first_look() if first_look and not index else job)
                 places.append((task, index))
         configs = {task: job.config for (task, _), job in zip(places, jobs, strict=True)}
         described = [_described(task, abilities[task].title, c) for task, c in configs.items()]
@@ -151,7 +150,8 @@ def compare(
         "skip": ",".join(listed(skip)),
         "workdir": workdir,
     }
-    results = storage.finite(known | {"command": _command(options), "tasks": described})
+    asked = {"command": _command(options), "first_look": first_look}
+    results = storage.finite(known | asked | {"tasks": described})
     _write(folder, names[1], results)
     Workdir(folder).write(names[2], as_lines(row for place in places for row in found[place]))
     Workdir(folder).write(names[0], page.html(results).encode())

@@ -1,6 +1,7 @@
 """One model on one task: its search for a learning rate, its seeds, and its longer tests."""
 
 import dataclasses
+import statistics
 from typing import Any, NamedTuple
 
 from based_jax.config.loading import from_fields, to_fields
@@ -11,6 +12,7 @@ from based_jax.sweeps.runner import Point, Sweep
 from based_jax.system import storage
 
 FACTORS = 2, 4
+FIRST_LOOK_STEPS = 2500
 
 
 class Job(NamedTuple):
@@ -19,6 +21,7 @@ class Job(NamedTuple):
     Attributes:
         other_states: each is trained once, at the rate that `config` chose.
         borrowed: files or folders of rows that other comparisons made.
+        fair: widens the rates until the best is not at their edge.
     """
 
     name: str
@@ -28,6 +31,15 @@ class Job(NamedTuple):
     rates: list[float]
     seeds: list[int]
     borrowed: list[str]
+    fair: bool = True
+
+    def first_look(self) -> "Job":
+        """One short run, at the middle rate."""
+        train = self.config.train
+        steps = min(train.steps, FIRST_LOOK_STEPS) if self.config.task else train.steps
+        config = dataclasses.replace(self.config, train=dataclasses.replace(train, steps=steps))
+        once: Any = {"rates": [statistics.median_low(self.rates)], "seeds": self.seeds[:1]}
+        return self._replace(config=config, other_states=[], fair=False, **once)
 
     def fields(self) -> dict[str, Any]:
         configs = {
@@ -46,7 +58,9 @@ class Job(NamedTuple):
         """Its rows, or None if it was stopped."""
         point = Point({"model": self.name}, self.config, fixed_steps=self.config.task is None)
         borrowed = [row for path in self.borrowed for row in _rows_at(path)]
-        sweep = Sweep([point], self.rates, self.seeds, fair=True, longer=FACTORS, borrowed=borrowed)
+        sweep = Sweep(
+            [point], self.rates, self.seeds, fair=self.fair, longer=FACTORS, borrowed=borrowed
+        )
         rows, finished = sweep.run(storage.resolve(self.folder))
         if finished and self.other_states:
             # With no rival to show what is possible, one that is merely late would look level.

@@ -32,9 +32,7 @@ ABILITIES = {
         settings=("train.min_steps=2000",),
     ),
     "parity": Ability("Parity", "{kind: parity, length: 64}", 8, _TRACKING),
-    "s3": Ability(
-        "Words over S₃", "{kind: words, symbols: 3, length: 16}", 32, _TRACKING
-    ),
+    "s3": Ability("Words over S₃", "{kind: words, symbols: 3, length: 16}", 32, _TRACKING),
     "copying": Ability("Copying", "{kind: copying, vocab_size: 16, length: 64}", 8, _PATIENT),
     "hops": Ability("Two hops", "{kind: hops, steps: 2, size: 6, branches: 1}", 64, _PATIENT),
     TEXT: Ability("Text", "null"),
