@@ -72,7 +72,7 @@ def test_intervals_are_wilsons_and_widen_when_a_documents_answers_agree():
         (["--needle", "--needle_lengths=40"], "do not fit in 40 tokens"),
         (["--needle", "--needle_lengths=1k"], "looks like"),
         (["--needle", "--needle_lengths=1000000000"], "lower --needle_lengths"),
-        (["--needle", "--needle_kinds=both"], "single and multi"),
+        (["--needle", "--needle_kinds=both"], "single, multi, values and variables"),
         (["--seed=1"], "nothing without --needle"),
     ],
 )

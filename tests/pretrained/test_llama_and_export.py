@@ -172,6 +172,9 @@ def test_a_new_mixer_inherits_what_its_config_does_not_name(llama, capsys):
     assert replaced(mixers.WindowConfig(heads=16)).config == replaced(mixers.WindowConfig()).config
     named = replaced({"kind": "window", "kv_heads": None, "rotary_base": 10_000.0})
     assert named.config.mixers["window"] == mixers.WindowConfig(heads=4)
+    ungrouped = replaced({"kind": "window", "kv_heads": None, "window": 12})
+    np.testing.assert_allclose(logits_of(ungrouped), logits_of(model), atol=1e-5)
+    replaced({"kind": "window", "kv_heads": 1})
     assert "layer 0, these weights are drawn afresh: key.kernel, value" in capsys.readouterr().err
 
 

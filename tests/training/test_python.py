@@ -260,7 +260,7 @@ def test_a_bare_array_in_a_mixer_is_named(monkeypatch):
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"optimizer": optax.adam}, "must be an Optax transformation"),
+        ({"optimizer": "adam"}, "must be an Optax transformation"),
         ({"objective": "z"}, "must be a function"),
         ({"objective": lambda model, batch: batch.features(model)}, "must return one number"),
         ({"objective": lambda model, batch: (0.0, {"loss": 1.0})}, "may not call a figure 'loss'"),
