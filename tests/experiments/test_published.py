@@ -7,6 +7,7 @@ import numpy as np
 from etils import epath
 
 from based_jax import sweeps
+from based_jax.comparison import tables
 from experiments import language_modeling, widths
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -140,6 +141,11 @@ def test_widths_and_the_ladder():
         f"a loss of {predicted['loss']:.3f} for width {predicted['width']}",
         f"reached {predicted['measured']:.3f}, so the error was {predicted['error']:.1%}",
     )
+
+
+def test_the_comparison():
+    cells = tables.cells(json.loads((RESULTS / "comparison.json").read_text()))
+    assert_says("docs/compare.md", *(" | ".join(row[2:]) for row in cells if row[1] == "1×"))
 
 
 def test_the_readmes_decoding():
