@@ -6,9 +6,9 @@ import pathlib
 import numpy as np
 from etils import epath
 
-from based_jax import sweeps
+from based_jax import sweeps, theory
 from based_jax.comparison import tables
-from experiments import language_modeling, widths
+from experiments import language_modeling, rounded_tables, widths
 
 ROOT = pathlib.Path(__file__).parents[2]
 RESULTS = ROOT / "docs" / "results"
@@ -103,6 +103,19 @@ def test_the_hierarchy():
         f"{gets('log-linear')} for log-linear",
         f"only {gets('full', 'two_sum')} at n = 16",
     )
+
+
+def test_rounded_tables():
+    reported = [row for row in rows("rounded_tables") if row["seed"] != rounded_tables.SEEDS[0]]
+    tasks, means = {task.kind: task for task in rounded_tables.tasks(8)}, []
+    for result in sweeps.results(reported):
+        mean, least, most = result.spread("test_accuracy")
+        task, bits = tasks[result.labels["task"]], result.labels["bits"]
+        assert most <= theory.best_accuracy(task, bits)
+        assert (least > 0.99) == (bits > 1.9 * theory.table_bits(task))
+        means.append(f"{mean:.0%}")
+    phrases = f"{means[1]} on evaluation and {means[6]} on", f"gets {means[2]} and {means[7]},"
+    assert_says("docs/hierarchy-trained.md", *phrases)
 
 
 def test_the_linearised_model():

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 from etils import epath
 
+import based_jax
 from based_jax import sweeps
 from based_jax.runs.rows import RowFolder
-from experiments import language_modeling, program
+from experiments import dna, language_modeling, program
 from experiments.bigram import bigram_loss
 from tests.cli.commands import write_text
 from tests.data.test_tokenizers import byte_pair_file
@@ -112,6 +113,7 @@ def test_prepare_rate(tmp_path):
 
 
 SWEEPS = ["recall_tradeoff", "feature_maps", "equal_state", "hierarchy", "state_limits"]
+SWEEPS += ["rounded_tables"]
 
 
 def published(name):
@@ -119,7 +121,9 @@ def published(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["recall_tradeoff", "equal_state", "state_limits"])
+@pytest.mark.parametrize(
+    "name", ["recall_tradeoff", "equal_state", "state_limits", "rounded_tables"]
+)
 def test_a_sweep_runs(name, tmp_path):
     result = smoke(name, tmp_path)
     assert result["finished"] and all(0 <= row["test_accuracy"] <= 1 for row in result["rows"])
@@ -205,6 +209,17 @@ def test_language_modeling(tmp_path):
     assert (tmp_path / "table1.md").read_text().count("\n") == 2 + 3
     assert (tmp_path / "language_modeling.png").exists()
     assert "On the slice" in (tmp_path / "table6.md").read_text()
+
+
+def test_a_markov_chain_finds_the_entropy_of_its_order(tmp_path):
+    """Each base is the one two places back, or the next in the alphabet."""
+    steps = np.random.default_rng(0).integers(2, size=(5000, 2))
+    bases = np.array(list("ACGT"))[steps.cumsum(axis=0).ravel() % 4]
+    (tmp_path / "a.fa").write_text(">a\n" + "".join(bases))
+    based_jax.prepare(tmp_path / "a.fa", tmp_path / "store", tokenizer="dna")
+    counts = dna.counted(tmp_path / "store")
+    found = [dna.perplexity(counts, counts, order) for order in (0, 1, 2)]
+    assert found == pytest.approx([4, 4, 2], abs=0.02)
 
 
 @pytest.mark.slow
