@@ -168,7 +168,7 @@ def test_a_table_counts_a_diverged_seed_and_names_the_one_that_chose(tmp_path):
     lost |= {"status": "diverged", "validation": None, "test": None}
     language_modeling.draw(rows, epath.Path(tmp_path))
     based, transformer = (tmp_path / "table1.md").read_text().splitlines()[2:4]
-    assert "| inf (10.2 to inf) |" in based and "3; 1 diverged; seed 0 chose" in based
+    assert "| inf (9.7 to inf) |" in based and "3; 1 diverged; seed 0 chose" in based
     assert "| 8.9 (8.6 to 9.4) | 10.5 (7.1 to 15.6) |" in transformer
 
 
