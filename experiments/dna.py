@@ -181,7 +181,8 @@ def fine_tune(row: Row, values: Flags, workdir: epath.Path) -> Row:
     labels = {"preset": row["point"]["preset"], "seed": row["seed"]}
     if row["status"] == "diverged":
         return labels | {"split": "none, since its pretraining diverged"}
-    run, folder = workdir / "runs" / row["run"], workdir / f"classifier-{row['run']}"
+    suffix = f"-{row['seed']}" if row["seed"] else ""
+    run, folder = workdir / "runs" / row["run"], workdir / f"classifier-{labels['preset']}{suffix}"
     config = classifier(run / "config.yaml", values, f"train.init_from={json.dumps(str(run))}")
     program.finished(based_jax.train(config, folder))
     split = "test" if (epath.Path(values.labelled) / "test").is_dir() else "validation"
