@@ -14,7 +14,7 @@ ROOT = pathlib.Path(__file__).parents[2]
 RESULTS = ROOT / "docs" / "results"
 
 
-def rows(name):
+def published(name):
     return sweeps.read_rows(epath.Path(RESULTS / f"{name}.jsonl.gz"))
 
 
@@ -23,7 +23,7 @@ def lines(name):
 
 
 def point(name, **labels):
-    (found,) = (r for r in sweeps.results(rows(name)) if labels.items() <= r.labels.items())
+    (found,) = (r for r in sweeps.results(published(name)) if labels.items() <= r.labels.items())
     return found
 
 
@@ -73,7 +73,7 @@ def test_feature_maps_and_update_rules():
 
 
 def test_table_1(tmp_path):
-    language_modeling.draw(rows("language_modeling"), epath.Path(tmp_path))
+    language_modeling.draw(published("language_modeling"), epath.Path(tmp_path))
     table = (tmp_path / "table1.md").read_text().splitlines()[2:]
     assert_says("docs/language-modeling.md", *(" | ".join(x.split(" | ")[:6]) for x in table))
 
@@ -83,7 +83,7 @@ def test_table_1(tmp_path):
         )
         return np.subtract(*(np.log(one.scores(score)).mean() for one in pair))
 
-    slice_share = rows("language_modeling")[0]["test"]["slice_share"]
+    slice_share = published("language_modeling")[0]["test"]["slice_share"]
     part = slice_share * gap("test_slice_perplexity") / gap("test_perplexity")
     assert_says("docs/language-modeling.md", f"{part:.0%} of the gap")
     assert_says("docs/findings.md", f"{part:.0%} of its lead")
@@ -106,7 +106,9 @@ def test_the_hierarchy():
 
 
 def test_rounded_tables():
-    reported = [row for row in rows("rounded_tables") if row["seed"] != rounded_tables.SEEDS[0]]
+    reported = [
+        row for row in published("rounded_tables") if row["seed"] != rounded_tables.SEEDS[0]
+    ]
     tasks, means = {task.kind: task for task in rounded_tables.tasks(8)}, []
     for result in sweeps.results(reported):
         mean, least, most = result.spread("test_accuracy")
@@ -139,7 +141,7 @@ def test_the_linearised_model():
 
 
 def test_widths_and_the_ladder():
-    curves = widths.curves(rows("widths"))
+    curves = widths.curves(published("widths"))
 
     def best(mode, model):
         narrow, wide = (min(curves[mode, model][w].items(), key=lambda x: x[1]) for w in (16, 128))

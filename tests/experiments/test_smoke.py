@@ -19,6 +19,7 @@ from experiments import dna, language_modeling, program
 from experiments.bigram import bigram_loss
 from tests.cli.commands import write_text
 from tests.data.test_tokenizers import byte_pair_file
+from tests.experiments.test_published import published
 from tests.pretrained.test_llama_and_export import llama, tensors  # noqa: F401
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -114,10 +115,6 @@ def test_prepare_rate(tmp_path):
 
 SWEEPS = ["recall_tradeoff", "feature_maps", "equal_state", "hierarchy", "state_limits"]
 SWEEPS += ["rounded_tables"]
-
-
-def published(name):
-    return sweeps.read_rows(epath.Path(ROOT, f"docs/results/{name}.jsonl.gz"))
 
 
 @pytest.mark.slow
