@@ -18,7 +18,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list("seeds", [], "The first chooses each rate; 0, 1 and 2 if unset.", values)
     flags.DEFINE_list("baseline_seeds", [], "Those of the other models, if they differ.", values)
     flags.DEFINE_list("rates", [], "Where the search for each learning rate starts.", values)
-    flags.DEFINE_bool("first_look", False, "Trains the layer on the first seed alone.", values)
+    flags.DEFINE_bool("first_look", False, "Gives the layer one short run on each task.", values)
     flags.DEFINE_string("config", "compare", "The model that sets the frame and budgets.", values)
     flags.DEFINE_multi_string("set", [], "Overrides for every run.", values)
     flags.DEFINE_multi_string("data", [], "Text; Python's standard library if unset.", values)
