@@ -65,7 +65,7 @@ def test_a_mixer_whose_weights_the_devices_share(config):
     assert_close(with_gradients(split)(*inputs), with_gradients(mix)(*inputs), 1e-4)
 
 
-def traced_step(config, mesh):
+def lowered_step(config, mesh, platform):
     def loss(mixer, x):
         return jax.lax.psum(
             mixer(x)[0].sum() + mixer(x[:, :1], mixer.init_state(2))[0].sum(), "rows"
@@ -78,7 +78,9 @@ def traced_step(config, mesh):
     mixer = nnx.eval_shape(lambda: make(256, config, dtype="bfloat16", rngs=nnx.Rngs(0)))
     x = placed(jax.ShapeDtypeStruct((4, 256, 256), jnp.bfloat16), ROWS)
     split = jax.shard_map(loss, mesh=mesh, in_specs=(P(), ROWS), out_specs=P())
-    return jax.jit(jax.grad(split)).trace(jax.tree.map(lambda w: placed(w, P()), mixer), x)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        traced = jax.jit(jax.grad(split)).trace(jax.tree.map(lambda w: placed(w, P()), mixer), x)
+        return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 def fused(backend):
@@ -96,15 +98,12 @@ def fused(backend):
 def test_the_tpus_kernels_lower(config):
     chip = jax.sharding.AbstractDevice(device_kind="TPU v5 lite", num_cores=1, platform="tpu")
     mesh = AbstractMesh((2,), ("rows",), abstract_device=chip)
-    with jax.sharding.use_abstract_mesh(mesh):
-        lowered = traced_step(config, mesh).lower(lowering_platforms=("tpu",))
-    assert "tpu_custom_call" in lowered.as_text()
+    assert "tpu_custom_call" in lowered_step(config, mesh, "tpu")
 
 
 @pytest.mark.compilers
 @pytest.mark.parametrize("config", [*fused("triton"), fused("hopper")[0]], ids=repr)
 def test_the_gpus_kernels_lower(config):
     mesh = Mesh(absent_devices("h100:2"), ("rows",))
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        text = traced_step(config, mesh).lower().as_text()
+    text = lowered_step(config, mesh, "cuda")
     assert ("mosaic_gpu" if config.implementation == "hopper" else "triton") in text
