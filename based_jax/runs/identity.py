@@ -90,9 +90,14 @@ class Record:
         for entry in stored.get("history", ()):  # What resuming it has changed since.
             self.values |= entry.get("changes", {})
 
+    def uses(self, key: str) -> bool:
+        """A config may hold the settings of a mixer that none of its layers has."""
+        mixer = re.match(r"model\.mixers\.([^.]+)\.", key)
+        return key in self.values and (not mixer or mixer[1] in self.values["model.layers"])
+
     def had_by_default(self, key: str, owner: str) -> bool:
         then = self._defaults.get(owner, {}).get(key.rpartition(".")[2], dataclasses.MISSING)
-        return key in self.values and self.values[key] == then
+        return self.values[key] == then
 
     def other_settings(
         self, work: Work, least: Affects, also: Collection[str] = ()
@@ -135,16 +140,21 @@ class Record:
 
 def with_stored_defaults(config: C, records: Sequence[Record]) -> C:
     """`config`, in which a key whose default has changed since the work began keeps its value."""
+    overrides = earlier_defaults(config, records)
+    return with_settings(type(config), to_fields(config), overrides) if overrides else config
+
+
+def earlier_defaults(config: Any, records: Sequence[Record]) -> list[str]:
+    """As overrides: the keys that `config` leaves to a default, which was another in `records`."""
     overrides = []
     for key, (value, default, _, owner) in Work(config).settings.items():
         if value != default or owner is None:
             continue
-        stored = [record.values[key] for record in records if record.had_by_default(key, owner)]
-        if stored and not any(
-            record.values.get(key, dataclasses.MISSING) == value for record in records
-        ):
+        users = [record for record in records if record.uses(key)]
+        stored = [record.values[key] for record in users if record.had_by_default(key, owner)]
+        if stored and all(record.values[key] != value for record in users):
             overrides.append(f"{key}={json.dumps(stored[0])}")
-    return with_settings(type(config), to_fields(config), overrides) if overrides else config
+    return overrides
 
 
 def flattened(fields: Fields, prefix: str = "") -> Fields:

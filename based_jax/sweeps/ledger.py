@@ -27,6 +27,7 @@ from based_jax.runs.identity import (
     Fields,
     Record,
     Work,
+    earlier_defaults,
 )
 from based_jax.runs.rows import Row, RowFolder, name_of
 from based_jax.runs.run_folder import RunFolder
@@ -87,6 +88,11 @@ class Ledger:
     def settled(self, config: Config) -> Config:
         """With all that is left open as the sweep was begun, or else as it stands now."""
         records = [entry.record for entry in (*self._all_rows(), *self._unfinished)]
+        if (kept := earlier_defaults(config, records)) and hosts.is_first():
+            terminal.warn(
+                f"this sweep began with the default {', '.join(kept)}, and all its points keep "
+                "that, so that they stay comparable. For today's default, use a new --workdir."
+            )
         settled = contents.settled(config, records, shared=True)
         self._pinned |= _steps(settled) - _steps(config)
         return settled

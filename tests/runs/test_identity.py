@@ -14,6 +14,7 @@ import pytest
 import based_jax
 from based_jax.config.schema import TrainConfig
 from based_jax.data.training_data import open_data
+from based_jax.mixers import TaylorConfig
 from based_jax.nn.settings import Affects
 from based_jax.runs.identity import Record, Work, probes_agree, with_stored_defaults
 from based_jax.runs.run_folder import RunFolder
@@ -239,6 +240,17 @@ def test_another_points_setting_is_not_taken_for_an_old_default():
     namesake = Record(Work(brief("model.layers=[conv]", "model.mixers.conv.kind=mamba")).record())
     plain = brief("model.layers=[conv]")
     assert with_stored_defaults(plain, [unused, namesake]) == plain
+
+
+def test_the_settings_of_a_mixer_that_no_layer_has_say_nothing_of_a_default(monkeypatch):
+    old = Record(Work(brief("model.layers=[taylor]")).record())
+    monkeypatch.setattr(TaylorConfig.__dataclass_fields__["feature_dim"], "default", 5)
+    today = "model.mixers.taylor.feature_dim=5"
+    old.values["model.mixers.taylor.feature_dim"] = 16
+    unused = Record(Work(brief("model.layers=[conv]", today)).record())
+    for records in [old], [old, unused]:
+        settled = with_stored_defaults(brief("model.layers=[taylor]", today), records)
+        assert settled.model.mixers["taylor"].feature_dim == 16
 
 
 def test_a_sweep_pins_each_parents_own_newest_step(base):
