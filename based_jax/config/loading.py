@@ -13,6 +13,7 @@ from based_jax import tasks
 from based_jax.config import yaml_text
 from based_jax.config.presets import preset_paths
 from based_jax.config.schema import Config
+from based_jax.mixers.base import in_place_of
 from based_jax.model.config import ModelConfig
 from based_jax.nn import kinds
 from based_jax.system import storage
@@ -87,8 +88,8 @@ def replacements(model: ModelConfig, layers: Sequence[int], mixer: Mapping[str, 
     made = kinds.of_kind("mixer", kind := settings.pop("kind"))
     for index in layers:
         old = model.mixers[model.layer_names[index]] if index < len(model.layer_names) else None
-        kept = {key: to_fields(value) for key, value in made.inherited_settings(old).items()}
-        checked: Any = from_fields(made.config_class, kept | settings, f"{kind}.")
+        fields = {key: to_fields(value) for key, value in in_place_of(old, made, settings).items()}
+        checked: Any = from_fields(made.config_class, fields, f"{kind}.")
         found[index] = {"kind": kind, **vars(checked)}
     return found
 

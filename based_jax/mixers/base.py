@@ -131,3 +131,12 @@ def grown_if_larger(owner: Any, state: Any, wanted: Any) -> Any:
     """Calls `owner.grow_state`, unless the shapes are those wanted."""
     same = jax.tree.map(jnp.shape, state) == jax.tree.map(lambda x: x.shape, wanted)
     return state if same else owner.grow_state(state, wanted)
+
+
+def in_place_of(old: Any, mixer: type[Mixer], given: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a `mixer` that replaces a layer whose config is `old`."""
+    settings = mixer.inherited_settings(old) | given
+    heads, kv_heads = settings.get("heads", 0), settings.get("kv_heads") or 1
+    if "kv_heads" not in given and isinstance(heads, int) and heads % kv_heads:
+        del settings["kv_heads"]
+    return settings

@@ -9,7 +9,7 @@ from typing import Any
 from flax import nnx
 
 from based_jax.mixers import Attention
-from based_jax.mixers.base import mixer_for, mixer_of_kind
+from based_jax.mixers.base import in_place_of, mixer_for, mixer_of_kind
 from based_jax.model import stack
 from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import LanguageModel
@@ -108,10 +108,7 @@ def _inheriting(new: Any, old: Any) -> Any:
         mixer = mixer_for(new)
         keys = [key for key in dataclasses.fields(new) if getattr(new, key.name) != default_of(key)]
         given = {key.name: getattr(new, key.name) for key in keys}
-    settings = mixer.inherited_settings(old) | given
-    if "kv_heads" not in given and settings.get("heads", 0) % (settings.get("kv_heads") or 1):
-        del settings["kv_heads"]
-    return mixer.config_class(**settings)
+    return mixer.config_class(**in_place_of(old, mixer, given))
 
 
 def _ungrouped(old: Attention, kept: Weights, fresh: Weights) -> Weights:
