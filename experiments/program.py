@@ -5,7 +5,7 @@ Only this module imports the library's internals, to behave on the command line 
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -134,13 +134,22 @@ def sweep_main(
     return main(name, summary, run, define)
 
 
+def fair(points: list[sweeps.Point], rates: Sequence[float], **options: Any) -> sweeps.Sweep:
+    """How every published sweep runs: three seeds, at the rate that a fourth has chosen."""
+    return sweeps.Sweep(points, rates, (1, 2, 3), fair=True, tuning_seed=0, **options)
+
+
 def _cost(sweep: sweeps.Sweep) -> Row:
     """Model FLOPs, if no run stops early and no learning rate is added."""
     rows = [point.labels | {"flops_per_run": _traced_flops(point.config)} for point in sweep.points]
     rates = max(1, len(sweep.rates))
-    runs = [rates if point.once else rates + len(sweep.seeds) - 1 for point in sweep.points]
-    total = sum(count * row["flops_per_run"] for count, row in zip(runs, rows, strict=True))
-    return {"rows": rows, "runs": sum(runs), "flops": total}
+    runs, total = 0, 0.0
+    for point, row in zip(sweep.points, rows, strict=True):
+        repeats = (1 if point.once else len(sweep.seeds)) - (sweep.tuning_seed is None)
+        searched = _traced_flops(point.tuned_on) if point.tuned_on else row["flops_per_run"]
+        runs += rates + repeats
+        total += rates * searched + repeats * row["flops_per_run"]
+    return {"rows": rows, "runs": runs, "flops": total}
 
 
 def _traced_flops(config: Config) -> float:

@@ -16,6 +16,8 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("vary", [], text, values)
     flags.DEFINE_list("rates", [], "Learning rates to choose among, on validation data.", values)
     flags.DEFINE_list("seeds", ["0"], "The first tries every rate; the rest the best.", values)
+    text = "Tries every rate in place of the first of --seeds, and is not reported."
+    flags.DEFINE_integer("tuning_seed", None, text, flag_values=values)
     text = "Widens the rates, stops poor ones, and trains until level; train.steps is the cap."
     flags.DEFINE_bool("fair", False, text, values)
     text = "Sizes each model to each of these budgets of {}; `first` is the first model's own."
@@ -44,6 +46,7 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
         "overrides": values.set,
         "rates": options.numbers(values, "rates", float),
         "seeds": options.numbers(values, "seeds", int),
+        "tuning_seed": values.tuning_seed,
         "state_bytes": options.numbers(values, "state_bytes", _budget),
         "parameters": options.numbers(values, "parameters", _budget),
         "tokens": options.numbers(values, "tokens", _budget),

@@ -21,7 +21,7 @@ class Result(NamedTuple):
     """One point of a sweep, at the learning rate that validates best.
 
     Attributes:
-        rows: one for each seed, whether or not it diverged.
+        rows: one for each reported seed, whether or not it diverged.
         chose_rate: of several seeds, those on which the learning rates were compared.
     """
 
@@ -51,9 +51,8 @@ def results(rows: Iterable[Row]) -> list[Result]:
     """A `Result` for each point, in the sweep's order."""
     found = []
     for group in by_point(rows):
-        rate = best_rate(group)
-        seeds = [row for row in group if row["learning_rate"] == rate]
-        compared = {row["seed"] for row in group if row["learning_rate"] != rate}
+        seeds = _reported(group)
+        compared = {row["seed"] for row in group if row not in seeds} & {r["seed"] for r in seeds}
         found.append(Result(seeds, frozenset(compared if len(seeds) > 1 else ())))
     return found
 
@@ -128,8 +127,7 @@ def marked(rows: list[Row]) -> list[Row]:
     marks: dict[int, Row] = {}
     for group in by_point(rows):
         if any("ended" in row for row in group):
-            rate = best_rate(group)
-            ends = {row.get("ended") for row in group if row["learning_rate"] == rate}
+            ends = {row.get("ended") for row in _reported(group)}
             # No other rate can improve on one that solves the task with every seed.
             in_doubt = at_edge(group) and ends != {"solved"}
             marks |= dict.fromkeys(map(id, group), {"capped": "cap" in ends, "at_edge": in_doubt})
@@ -147,6 +145,13 @@ def at_edge(rows: list[Row]) -> bool:
         min(rates) < rate < max(rates) and score > scores.get((best, seed), math.inf) - TIE
         for (rate, seed), score in scores.items()
     )
+
+
+def _reported(rows: list[Row]) -> list[Row]:
+    """One point's runs at its best rate. A tuning seed stands in only until another has run."""
+    rate = best_rate(rows)
+    best = [row for row in rows if row["learning_rate"] == rate]
+    return [row for row in best if not row.get("tuning")] or best
 
 
 def _validation_score(row: Row) -> float:

@@ -52,6 +52,7 @@ def sweep(
     longer: int | Sequence[int] = (),
     optimizer: Any = None,
     objective: Objective | None = None,
+    tuning_seed: int | None = None,
 ) -> dict[str, Any]:
     """Runs or resumes a sweep, and returns what `based sweep` prints.
 
@@ -80,6 +81,7 @@ def sweep(
         longer: also scores each model on inputs this many times as long, as in `[2, 4]`.
         optimizer: as `train` takes it. To choose a rate, give a function such as `optax.lion`.
         objective: as `train` takes it.
+        tuning_seed: tries every rate in place of the first of `seeds`, and is not reported.
     """
     if together not in ("auto", "yes", "no"):
         raise UserError(f"together must be 'auto', 'yes' or 'no', not {together!r}")
@@ -97,7 +99,7 @@ def sweep(
         labels = {"config": name} if len(named) > 1 or not changes else {}
         points.append(Point(labels | changes, config))
     own: Any = {"longer": listed(longer), "optimizer": optimizer, "objective": objective}
-    plan = Sweep(points, listed(rates), listed(seeds), fair=fair, **own)
+    plan = Sweep(points, listed(rates), listed(seeds), fair=fair, tuning_seed=tuning_seed, **own)
     with jax.set_mesh(None), jax.enable_x64(False):
         for what, (sizes, keys) in limits.items():
             points = budgets.sized(points, what, sizes, keys)

@@ -45,7 +45,8 @@ class Point(NamedTuple):
     """A config, and the labels that tell it from the others. If `once`, it gets one seed only.
 
     `budgets` says how it was sized, if it was. With `fixed_steps`, its steps are a budget, which
-    a fair sweep neither cuts short nor calls a cap.
+    a fair sweep neither cuts short nor calls a cap. `tuned_on` is a cheaper config, such as a
+    shorter run, on which the sweep's `tuning_seed` chooses this point's rate.
     """
 
     labels: dict[str, Any]
@@ -53,11 +54,11 @@ class Point(NamedTuple):
     once: bool = False
     budgets: dict[str, Any] | None = None
     fixed_steps: bool = False
+    tuned_on: Config | None = None
 
-    def stamped(self, row: Row) -> Row:
-        """`row` as this point's, since another point or sweep may have made it."""
-        own = {"point": self.labels} | ({"budgets": self.budgets} if self.budgets else {})
-        return own | {key: row[key] for key in row if key not in ("point", "budgets")}
+    def changed(self, change: Callable[[Config], Config]) -> "Point":
+        tuned_on = self.tuned_on and change(self.tuned_on)
+        return self._replace(config=change(self.config), tuned_on=tuned_on)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +76,7 @@ class Sweep:
         optimizer: as `train` takes it. To choose a rate, give a function of the rate.
         objective: as `train` takes it.
         borrowed: rows of other sweeps, which stand in for any run that is the same.
+        tuning_seed: chooses the rates, and is not reported. If unset, the first of `seeds` chooses.
     """
 
     points: Sequence[Point]
@@ -86,14 +88,17 @@ class Sweep:
     optimizer: Any = None
     objective: Objective | None = None
     borrowed: Sequence[Row] = ()
+    tuning_seed: int | None = None
 
     def __post_init__(self) -> None:
         names = [repr(point.labels) for point in self.points]
-        for name, values in ("seeds", self.seeds), ("rates", self.rates), ("points", names):
+        for name, values in ("seeds", self._seeds), ("rates", self.rates), ("points", names):
             if len(set(values)) < len(values):
                 raise UserError(f"two of the sweep's {name} are the same; drop one")
         if not self.seeds or not self.points:
             raise UserError("a sweep needs at least one config and one seed")
+        if self.tuning_seed is None and any(point.tuned_on for point in self.points):
+            raise UserError("a point with `tuned_on` needs the sweep to have a `tuning_seed`")
         if has_own_rate(self.optimizer) and (self.rates or self.fair):
             raise UserError(
                 "that optimizer has its rate inside, so none can be chosen; give a function of the "
@@ -120,38 +125,47 @@ class Sweep:
             raise UserError(f"the index must be below the count ({count}), not {index}")
         points = self.points
         if self.fair:
-            points = [
-                p if p.fixed_steps else p._replace(config=fairness.with_stopping(p.config))
-                for p in points
-            ]
+            points = [p if p.fixed_steps else p.changed(fairness.with_stopping) for p in points]
         has_own_code = self.optimizer is not None or self.objective is not None
         probe = self._own_code if has_own_code else None
         ledger = Ledger(workdir, [point.config for point in points], self.borrowed, probe)
-        points = [point._replace(config=ledger.settled(point.config)) for point in points]
+        points = [point.changed(ledger.settled) for point in points]
         for point in points:
             longer.check(point.config, self.longer, ledger.open_data)
         # Other machines' points too, since their rows will be compared with ours.
         missing = [self._missing(point, ledger) for point in points]
         mine = list(itertools.compress(points[index::count], missing[index::count]))
         # Built first, so that a mistake in the last point does not show hours in.
-        trainers = [self._checked(point, ledger, together) for point in mine]
+        trainers = [self._trainers(point, ledger, together) for point in mine]
         hosts.on_first(lambda: Workdir(workdir).check_free(ROWS, *outputs))
         hosts.on_first(lambda: Workdir(workdir).claim("rows", "runs"))
         with preemption.listening(), contextlib.suppress(Preempted):
             for point in mine:
-                trainer = trainers.pop(0)  # Its executables go with it.
+                searching, repeating = trainers.pop(0)  # Their executables go with them.
                 while configs := self._missing(point, ledger):
+                    trainer = searching if configs[0].train.seed == self._seeds[0] else repeating
                     for config, row in self._train(trainer, point, configs, ledger, together):
-                        ledger.add(config, row := point.stamped(row))
+                        ledger.add(config, row := self._stamped(point, row))
                         _announce(row)
                 self._score_longer(point, ledger)
                 forget_models()
             for point in points[index::count]:  # Those that an earlier command finished.
                 self._score_longer(point, ledger)
         ledger.read()
-        rows = [point.stamped(r) for point in points for _, r in self._plan(point, ledger) if r]
+        rows = [self._stamped(p, row) for p in points for _, row in self._plan(p, ledger) if row]
         left = (self._missing(point, ledger) or self._unscored(point, ledger) for point in points)
         return marked(rows), not any(left)
+
+    @property
+    def _seeds(self) -> list[int]:
+        """The first chooses the rates."""
+        return [*self.seeds] if self.tuning_seed is None else [self.tuning_seed, *self.seeds]
+
+    def _stamped(self, point: Point, row: Row) -> Row:
+        """`row` as this point's, since another point or sweep may have made it."""
+        stamps = {"budgets": point.budgets, "tuning": row["seed"] == self.tuning_seed}
+        own = {"point": point.labels} | {key: value for key, value in stamps.items() if value}
+        return own | {key: row[key] for key in row if key not in ("point", *stamps)}
 
     def _own_code(self, config: Config) -> Contents:
         trainer = Trainer(config, make_mesh(config.mesh), self.optimizer, self.objective)
@@ -168,7 +182,7 @@ class Sweep:
             (config, row)
             for config, row in runs
             if row["learning_rate"] == rate and row["status"] == "finished"
-            if wanted - set(row.get("longer", ()))
+            if row["seed"] != self.tuning_seed and wanted - set(row.get("longer", ()))
         ]
         return [run for run in lacking if hosts.from_first(ledger.run_folder(run[0]).steps)]
 
@@ -188,11 +202,14 @@ class Sweep:
     def _rates(self, point: Point) -> Sequence[float]:
         return self.rates or [point.config.optimizer.learning_rate]
 
+    def _search_run(self, point: Point, rate: float) -> Config:
+        return with_trial(point.tuned_on or point.config, rate, self._seeds[0])
+
     def _search(self, point: Point, ledger: Ledger) -> dict[float, Row | None]:
         """The first seed's rates, each with its row if it has one."""
 
         def stored(rate: float) -> Row | None:
-            return ledger.row(with_trial(point.config, rate, self.seeds[0]))
+            return ledger.row(self._search_run(point, rate))
 
         if self.fair:
             return fairness.search(self._rates(point), stored)
@@ -201,18 +218,24 @@ class Sweep:
     def _plan(self, point: Point, ledger: Ledger) -> list[tuple[Config, Row | None]]:
         """The point's runs, as far as the finished ones determine them, and their rows."""
         search = self._search(point, ledger)
-        runs = [(with_trial(point.config, r, self.seeds[0]), row) for r, row in search.items()]
-        if point.once or not all(search.values()):
+        runs = [(self._search_run(point, rate), row) for rate, row in search.items()]
+        if not all(search.values()):
             return runs
         rate = best_rate(list(filter(None, search.values())))
-        repeats = [with_trial(point.config, rate, seed) for seed in self.seeds[1:]]
+        seeds = self.seeds[:1] if point.once else self.seeds
+        repeats = [with_trial(point.config, rate, s) for s in seeds if s != self._seeds[0]]
         return runs + [(config, _whole(ledger.row(config))) for config in repeats]
 
     def _missing(self, point: Point, ledger: Ledger) -> list[Config]:
         return [config for config, row in self._plan(point, ledger) if row is None]
 
-    def _checked(self, point: Point, ledger: Ledger, together: Together) -> Trainer:
-        config, mesh = point.config, make_mesh(point.config.mesh)
+    def _trainers(self, point: Point, ledger: Ledger, together: Together) -> list[Trainer]:
+        """For the search, and for the other seeds."""
+        own = self._checked(point.config, ledger, together)
+        return [self._checked(point.tuned_on, ledger, together) if point.tuned_on else own, own]
+
+    def _checked(self, config: Config, ledger: Ledger, together: Together) -> Trainer:
+        mesh = make_mesh(config.mesh)
         data = ledger.open_data(config)
         if "validation" not in data.checksums:
             raise UserError("a sweep compares runs on held-out text; give --eval_data")
@@ -241,7 +264,7 @@ class Sweep:
             start = time.perf_counter()
             leader = (self.fair and fairness.leader(self._search(point, ledger).values())) or {}
             curve = leader.get("curve", ())
-            if group[0].train.seed != self.seeds[0]:
+            if group[0].train.seed != self._seeds[0]:
                 curve = stopping.as_example(curve)
             jobs = [_job(trainer, config, ledger, curve) for config in group]
             runs = loop.run(jobs, stacked_step(trainer, len(jobs)) if together else None)

@@ -9,7 +9,7 @@ from etils import epath
 import based_jax
 from based_jax.runs import rows as sweep_rows
 from based_jax.runs import summary
-from based_jax.sweeps import fairness
+from based_jax.sweeps import Point, Sweep, fairness
 from based_jax.system import hosts
 from based_jax.training import stopping
 from based_jax.training.metrics import read_rows
@@ -160,7 +160,38 @@ def test_the_rate_falls_once_a_run_is_level_even_across_interruptions(swept, tmp
     assert rates == pytest.approx([peak] * level + fall)
 
 
+@pytest.mark.slow
+def test_a_tuning_seed_chooses_the_rate_and_is_not_reported(swept, tmp_path):
+    shutil.copytree(swept[0], tmp_path, dirs_exist_ok=True)
+    flags = "--rates=0.002,0.02", f"--workdir={tmp_path}"
+    (point,) = based(*FAIR, *flags, "--seeds=1", "--tuning_seed=0")["points"]
+    ((both, _),) = summary.results(stored(swept[0]))
+    assert (point["seeds"], point["test_accuracy"]) == (1, both[1]["test"]["accuracy"])
+    assert "rate_chosen_on_seed" not in point
+    assert based(*FAIR, *flags, "--seeds=0,1")["points"] == swept[1]["points"]
+
+
+@pytest.mark.slow
+def test_a_rate_can_be_chosen_on_a_shorter_run(tmp_path):
+    short, long = (limited(*SMALL[:4], "train.stop_gain=null", f"train.steps={n}") for n in (2, 3))
+    plan = Sweep([Point({}, long, tuned_on=short)], [1e-9, 0.01], [1, 2], tuning_seed=0)
+    rows, finished = plan.run(epath.Path(tmp_path))
+    runs = [(row["seed"], row["learning_rate"], row["steps"]) for row in rows]
+    assert finished and runs == [(0, 1e-9, 2), (0, 0.01, 2), (1, 0.01, 3), (2, 0.01, 3)]
+    assert summary.results(rows)[0].rows == rows[2:]
+
+
+def test_a_tuning_seed_at_its_cap_does_not_mark_the_point():
+    scores = {"point": {}, "learning_rate": 1, "validation": {"accuracy": 0.5, "loss": 1}}
+    tuning = scores | {"seed": 0, "ended": "cap", "tuning": True}
+    assert summary.marked([tuning])[0]["capped"]
+    assert not summary.marked([tuning, scores | {"seed": 1, "ended": "levelled"}])[0]["capped"]
+
+
 def test_mistakes(tmp_path):
+    assert "the same" in mistake(*FAIR, "--tuning_seed=0", f"--workdir={tmp_path}")
+    with pytest.raises(ValueError, match="tuning_seed"):
+        Sweep([Point({}, limited(), tuned_on=limited())])
     assert "positive" in mistake(*FAIR, "--rates=0,0.1", f"--workdir={tmp_path}")
     keys = ["--config=tiny", "--set", "train.stop_gain=0.01", "train.eval_every=null"]
     assert "train.eval_every" in mistake("train", *keys, f"--workdir={tmp_path}")
