@@ -88,7 +88,7 @@ class Ledger:
     def settled(self, config: Config) -> Config:
         """With all that is left open as the sweep was begun, or else as it stands now."""
         records = [entry.record for entry in (*self._all_rows(), *self._unfinished)]
-        if (kept := earlier_defaults(config, records)) and hosts.is_first():
+        if (kept := earlier_defaults(config, records, Affects.SCORES)) and hosts.is_first():
             terminal.warn(
                 f"this sweep began with the default {', '.join(kept)}, and all its points keep "
                 "that, so that they stay comparable. For today's default, use a new --workdir."
