@@ -23,14 +23,11 @@ PRESETS = ["dna_1k", "dna_transformer", "dna_mamba"]
 
 
 class Scale(NamedTuple):
-    """Of several `seeds`, the first only chooses each rate."""
-
     presets: list[str]
     lengths: list[int]
     changes: list[str]
     rates: list[float]
     fine_tuning: list[str]
-    seeds: tuple[int, ...] = (0,)
 
 
 _SMALL = ["model.dtype=float32", "model.mlp_width=null", "model.depth=3", "train.remat=none"]
@@ -58,7 +55,6 @@ SCALES = {
             "data.length=512",
             "optimizer.learning_rate=2e-3",
         ],
-        seeds=(0, 1, 2, 3),
     ),
     "paper": Scale(
         PRESETS,
@@ -109,7 +105,7 @@ def plan(values: Flags, workdir: epath.Path) -> sweeps.Sweep:
         points.append(sweeps.Point({"preset": preset, "length": length}, config, fixed_steps=True))
     if values.labelled:  # A mistake in it should show before the pretraining.
         open_data(classifier(scale.presets[0], values))
-    return sweeps.Sweep(points, scale.rates, scale.seeds, fair=values.scale == "laptop")
+    return (program.fair if values.scale == "laptop" else sweeps.Sweep)(points, scale.rates)
 
 
 def split_each_record(genome: str, bed: epath.Path) -> epath.Path:
@@ -131,7 +127,7 @@ def compare(rows: list[Row], values: Flags, workdir: epath.Path) -> Row:
         result["classifiers"] = [
             fine_tune(row, values, workdir)
             for one in sweeps.results(rows)
-            for row in one.rows[1:] or one.rows
+            for row in one.rows
             if one.labels["length"] == scale.lengths[0]
         ]
     return result

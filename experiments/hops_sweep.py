@@ -30,8 +30,8 @@ _WIDE = ["model.width=256", "model.mlp_width=null", "model.init_scale=3", "train
 _LONG = ["train.steps=100_000", "train.eval_every=1000"]
 SCALES = {
     "smoke": Scale(3, ["model.width=8", "train.steps=2", "examples.test_count=4"], [], [0], False),
-    "laptop": Scale(4, _FAIR, [4e-3, 8e-3], [0, 1, 2, 3, 4], True),
-    "paper": Scale(16, [*_WIDE, *_LONG], [1e-3, 2e-3], [0, 1, 2, 3, 4], True),
+    "laptop": Scale(4, _FAIR, [4e-3, 8e-3], [1, 2, 3, 4], True),
+    "paper": Scale(16, [*_WIDE, *_LONG], [1e-3, 2e-3], [1, 2, 3, 4], True),
 }
 KINDS = {"F": "attention", "R": "memory"}
 SMALL = RoundedMemoryConfig(key_dim=1, value_dim=1, bits=2)
@@ -68,7 +68,9 @@ def plan(scale_name: str) -> Sweep:
 
     points = [point(question, *one) for question, asked in QUESTIONS.items() for one in asked]
     points = points[2:4] if scale_name == "smoke" else points
-    return Sweep(points, scale.rates, scale.seeds, fair=scale.fair)
+    return Sweep(
+        points, scale.rates, scale.seeds, fair=scale.fair, tuning_seed=0 if scale.fair else None
+    )
 
 
 def verdict(result: Result, results: list[Result]) -> str:

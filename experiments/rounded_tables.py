@@ -21,8 +21,6 @@ SCALES = {
 SHARES = 0.25, 0.5, 1, 2, 4
 BITS = 2
 RATES = 0.005, 0.01, 0.02
-# The first seed chooses each rate, and is not reported.
-SEEDS = 0, 1, 2, 3
 TITLES = {"evaluation": "Evaluation", "permutation": "Permutations"}
 
 
@@ -41,15 +39,15 @@ def plan(values: Flags, workdir: epath.Path) -> sweeps.Sweep:
             config = fitted("lookup", changes, task, ["memory"], memory=memory)
             points.append(sweeps.Point(labels, config))
     if values.scale == "smoke":
-        return sweeps.Sweep(points[2::5], RATES[:1], SEEDS[:2])
-    return sweeps.Sweep(points, RATES, SEEDS, fair=True)
+        return sweeps.Sweep(points[2::5], RATES[:1])
+    return program.fair(points, RATES)
 
 
 def draw(rows: list[Row], workdir: epath.Path) -> None:
     size = rows[0]["point"]["size"]
     with plots.panels(workdir / "rounded_tables.png", 2) as panels:
         for axes, task in zip(panels, tasks(size), strict=True):
-            own = [r for r in rows if r["point"]["task"] == task.kind and r["seed"] != SEEDS[0]]
+            own = [row for row in rows if row["point"]["task"] == task.kind]
             if not own:
                 continue
             sizes = sorted({row["point"]["bits"] for row in own})

@@ -106,11 +106,8 @@ def test_the_hierarchy():
 
 
 def test_rounded_tables():
-    reported = [
-        row for row in published("rounded_tables") if row["seed"] != rounded_tables.SEEDS[0]
-    ]
     tasks, means = {task.kind: task for task in rounded_tables.tasks(8)}, []
-    for result in sweeps.results(reported):
+    for result in sweeps.results(published("rounded_tables")):
         mean, least, most = result.spread("test_accuracy")
         task, bits = tasks[result.labels["task"]], result.labels["bits"]
         assert most <= theory.best_accuracy(task, bits)
@@ -118,6 +115,18 @@ def test_rounded_tables():
         means.append(f"{mean:.0%}")
     phrases = f"{means[1]} on evaluation and {means[6]} on", f"gets {means[2]} and {means[7]},"
     assert_says("docs/hierarchy-trained.md", *phrases)
+
+
+def test_dna():
+    stored = json.loads((RESULTS / "dna.json").read_text())
+    phrases = [f"order {stored['markov_order']},", f"| {stored['markov_perplexity']:.3f} |"]
+    for result in sweeps.results(published("dna")):
+        own = (row for row in stored["classifiers"] if row["preset"] == result.labels["preset"])
+        right = [100 * row["accuracy"] for row in own]
+        perplexity = "{:.3f} ({:.3f} to {:.3f})".format(*result.spread("test_perplexity"))
+        accuracy = f"{np.mean(right):.1f} ({min(right):.1f} to {max(right):.1f})"
+        phrases.append(f"{result.rows[0]['parameters']:,} | {perplexity} | {accuracy} |")
+    assert_says("docs/dna.md", *phrases)
 
 
 def test_the_linearised_model():
