@@ -99,7 +99,7 @@ def first_memory(
 ) -> tl.tensor:
     """The strip with which a walk starts."""
     if plan.summary == "added":
-        memory = tl.zeros([plan.key_dim, plan.strip], tl.float32)
+        memory = tl.full([plan.key_dim, plan.strip], 0, tl.float32)
     elif plan.summary == "kept":
         memory = (channels[:, None] == columns[None, :]).to(tl.float32)
     else:

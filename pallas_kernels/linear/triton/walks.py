@@ -36,7 +36,7 @@ def linear_forward(
         start = index * plan.chunk
         k = tiles.load_keys(keys, start, channels, plan)
         if plan.summary == "kept":
-            written = tl.zeros([plan.chunk, plan.strip], k.dtype)
+            written = tl.full([plan.chunk, plan.strip], 0, k.dtype)
         else:
             written = tiles.load(values, start, columns, plan.value_dim, plan)
         read, write, keep = tiles.across(coarse, fine, index, plan)

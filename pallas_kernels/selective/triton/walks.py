@@ -101,8 +101,8 @@ def selective_backward(
 
         # A sum across warps takes barriers, so tokens are gathered first and summed together.
         times = tl.arange(0, plan.chunk)[None, :]
-        dbs = tl.zeros([plan.rows, plan.chunk], tl.float32)
-        dus = tl.zeros([plan.rows // WARP_ROWS, WARP_ROWS, plan.strip], tl.float32)
+        dbs = tl.full([plan.rows, plan.chunk], 0, tl.float32)
+        dus = tl.full([plan.rows // WARP_ROWS, WARP_ROWS, plan.strip], 0, tl.float32)
         dcs, d_steps = dbs, dus
         for i in tl.static_range(tl.constexpr(plan.chunk - 1), -1, -1):
             here = _unless_past(place, start + i, plan)
