@@ -26,24 +26,26 @@ from experiments.program import Flags, Row
 PAPER_THRESHOLD = 1250
 PAPER_TOKENS = 10**10
 PERPLEXITIES = {"Perplexity": "test", "On the slice": "test_slice", "On the rest": "test_other"}
+LONGER, CHECKPOINTS, TRACKED = 4, 8, 100_000
 SPACE = "Ġ"  # As GPT-2 spells it.
 
 
 class Scale(NamedTuple):
     """Changes to `based_360m`, two windows to compare, and how many of GPT-2's ids to keep.
 
-    `indents` are the runs of spaces that get ids too. `threshold` is the recall slice's.
+    `indents` are the runs of spaces that get ids too. `threshold` is the recall slice's. With
+    `rates`, each model's is searched for, and Table 1 then trains for `LONGER` times the steps.
     """
 
     changes: list[str]
     windows: tuple[int, int]
     vocab_size: int | None
-    seeds: list[int]
+    seed: int = 0
+    feature_dim: int = 16
     rates: Sequence[float] = ()
     indents: Sequence[int] = ()
     threshold: int | None = None
     qk_norm: bool = False
-    full_heads: int | None = None
 
 
 _SMALL = [
@@ -59,7 +61,6 @@ SCALES = {
         + ["data.length=64", "train.steps=2", "train.batch_size=2", "train.eval_tokens=256"],
         (4, 8),
         None,
-        [0],
     ),
     "laptop": Scale(
         [*_SMALL, "model.width=64", "model.depth=3", "data.length=128", "train.steps=3000"]
@@ -68,15 +69,13 @@ SCALES = {
         + ["optimizer.schedule=wsd", "optimizer.final_fraction=0", "optimizer.warmup_steps=50"],
         (16, 64),
         1024,
-        [0, 1, 2],
+        feature_dim=13,  # At the paper's 16, BASED would have a third more state than Mamba.
         rates=[4e-3, 8e-3, 16e-3],
         indents=[2, 4, 8, 3, 7, 11],
         threshold=1000,
-        # With these the Transformer learns to copy within so short a run.
         qk_norm=True,
-        full_heads=4,
     ),
-    "paper": Scale([], (64, 128), None, [1111]),
+    "paper": Scale([], (64, 128), None, seed=1111),
 }
 
 
@@ -107,29 +106,54 @@ def plan(values: Flags, workdir: epath.Path) -> sweeps.Sweep:
     for table in values.table:
         for name, model in tables[table](config.model, scale).items():
             labels = {"table": int(table), "model": name}
-            once = table == "6" and name != "BASED"
-            points.append(sweeps.Point(labels, dataclasses.replace(config, model=model), once))
+            point = sweeps.Point(labels, dataclasses.replace(config, model=model), fixed_steps=True)
+            points.append(lengthened(point) if table == "1" and scale.rates else point)
     paper_tasks = ["paper_zero_shot", "paper_recall"] if values.scale == "paper" else []
     tasks = paper_tasks if values.tasks is None else values.tasks
     if tasks and not values.cost:  # So that missing data shows before any training.
         untrained = LanguageModel(based_jax.load_config("tiny").model, rngs=nnx.Rngs(0))
         based_jax.evaluate(untrained, "bytes", tasks=tasks, limit=1)
-    points = points[:4] if values.scale == "smoke" else points
+    points = points[:5] if values.scale == "smoke" else points
     scorer = functools.partial(score, config, tasks, scale.threshold)
-    return sweeps.Sweep(points, scale.rates, scale.seeds, scorer)
+    if scale.rates:
+        return program.fair(points, scale.rates, score=scorer)
+    return sweeps.Sweep(points, seeds=[scale.seed], score=scorer)
 
 
-def based(
-    model: ModelConfig, scale: Scale, *, window: int = 0, feature_dim: int = 16, decay: bool = True
-) -> ModelConfig:
+def lengthened(point: sweeps.Point) -> sweeps.Point:
+    """Its rate is still chosen on the short run."""
+    steps = LONGER * point.config.train.steps
+    train = dataclasses.replace(
+        point.config.train,
+        steps=steps,
+        checkpoint_every=steps // CHECKPOINTS,
+        keep_checkpoints=CHECKPOINTS,
+    )
+    config = dataclasses.replace(point.config, train=train)
+    return point._replace(config=config, tuned_on=point.config)
+
+
+def based(model: ModelConfig, scale: Scale, window: int = 0, **taylor: Any) -> ModelConfig:
     heads = min(16, max(1, model.width // 32))
+    taylor = {"feature_dim": scale.feature_dim, "decay": True} | taylor
     settings = {
-        "taylor": mixers.TaylorConfig(heads=heads, feature_dim=feature_dim, decay=decay),
+        "taylor": mixers.TaylorConfig(heads=heads, **taylor),
         "window": mixers.WindowConfig(
             heads=heads, window=window or scale.windows[0], qk_norm=scale.qk_norm
         ),
     }
     return dataclasses.replace(model, mixers=settings)
+
+
+def evened(model: ModelConfig, scale: Scale, variant: ModelConfig) -> ModelConfig:
+    """With the MLP that gives it the parameters of BASED at the paper's d'."""
+    return matched(variant, based(model, scale, feature_dim=16), "mlp_width")
+
+
+def without(model: ModelConfig, removed: set[str], instead: list[str]) -> ModelConfig:
+    turns = itertools.cycle(instead)
+    layers = tuple(next(turns) if name in removed else name for name in model.layer_names)
+    return dataclasses.replace(model, layers=layers)
 
 
 def rivals(model: ModelConfig, scale: Scale) -> dict[str, ModelConfig]:
@@ -139,44 +163,34 @@ def rivals(model: ModelConfig, scale: Scale) -> dict[str, ModelConfig]:
             based_jax.load_config(f"{name}_360m").model for name in ("transformer", "mamba")
         )
         return {"BASED": ours, "Transformer++": transformer, "Mamba": mamba}
-    heads = scale.full_heads or ours.mixers["window"].heads
+    heads = ours.mixers["window"].heads
     full = mixers.AttentionConfig(heads=heads, rotary_fraction=0.5, qk_norm=scale.qk_norm)
     transformer = dataclasses.replace(ours, layers=("attention",), mixers={"attention": full})
     mamba = dataclasses.replace(ours, layers=("mamba",), mixers={}, mlp="none")
-    models = {
-        "BASED": ours,
-        "Transformer++": matched(transformer, ours, "mlp_width"),
-        "Mamba": matched(matched(mamba, ours, "depth"), ours, "width"),
+    target = based(model, scale, feature_dim=16)
+    return {
+        "BASED": evened(model, scale, ours),
+        "Transformer++": evened(model, scale, transformer),
+        "Mamba": matched(matched(mamba, target, "depth"), target, "width"),
+        "BASED without Taylor": evened(model, scale, without(ours, {"taylor"}, ["conv"])),
     }
-    if scale.threshold:
-        local = dataclasses.replace(ours, layers=("conv",), mixers={})
-        models["Convolutions alone"] = matched(local, ours, "mlp_width")
-        # At the paper's d' = 16, BASED would have a third more state than Mamba.
-        models["BASED"] = matched(based(model, scale, feature_dim=13), ours, "mlp_width")
-        near = dataclasses.replace(ours, layers=("conv", "conv", "window"))
-        models["Convolutions and a window"] = matched(near, ours, "mlp_width")
-    return models
 
 
 def ablations(model: ModelConfig, scale: Scale) -> dict[str, ModelConfig]:
-    """A removed layer's place goes to the kinds that remain, and the MLP evens the parameters."""
+    """A removed layer's place goes to the kinds that remain."""
     ours = based(model, scale)
     wider = scale.windows[1]
-
-    def without(base: ModelConfig, removed: set[str], instead: list[str]) -> ModelConfig:
-        turns = itertools.cycle(instead)
-        layers = tuple(next(turns) if name in removed else name for name in base.layer_names)
-        return dataclasses.replace(base, layers=layers)
-
     variants = {
+        "BASED": ours,
         "no window": without(ours, {"window"}, ["conv"]),
+        "no Taylor": without(ours, {"taylor"}, ["conv"]),
         "no convolution": without(ours, {"conv"}, ["window", "taylor"]),
-        "neither": without(ours, {"window", "conv"}, ["taylor"]),
+        "Taylor alone": without(ours, {"window", "conv"}, ["taylor"]),
         "no decay": based(model, scale, decay=False),
-        **{f"d' = {dim}": based(model, scale, feature_dim=dim) for dim in (8, 24, 32)},
+        **{f"d' = {dim}": based(model, scale, feature_dim=dim) for dim in (8, 24)},
         f"window {wider}": based(model, scale, window=wider),
     }
-    return {"BASED": ours} | {name: matched(v, ours, "mlp_width") for name, v in variants.items()}
+    return {name: evened(model, scale, variant) for name, variant in variants.items()}
 
 
 def first_merges(vocab_size: int, indents: Sequence[int] = ()) -> str:
@@ -207,23 +221,66 @@ def score(
 ) -> Row:
     if split == "validation":
         return held_out_scores(model, data, split, mesh, settings)
+    batch_size = settings.batch_size // settings.microbatches
+    options = {"mesh": mesh, "tasks": tasks, "max_tokens": settings.eval_tokens}
+    return sliced(model, data.tokenizer, config, config.data.test, threshold, batch_size, **options)
+
+
+def sliced(
+    model: LanguageModel,
+    tokenizer: Any,
+    config: Config,
+    held_out: Sequence[str],
+    threshold: int | None,
+    batch_size: int,
+    **options: Any,
+) -> Row:
     text = config.data
     reading: Row = {"text_field": text.text_field, "format": text.format}
-    tokens = len(open_source(text.train, data.tokenizer, strict=text.strict, **reading))
-    scaled = min(PAPER_THRESHOLD, math.ceil(PAPER_THRESHOLD * tokens / PAPER_TOKENS))
+    if threshold is None:
+        tokens = len(open_source(text.train, tokenizer, strict=text.strict, **reading))
+        threshold = min(PAPER_THRESHOLD, math.ceil(PAPER_THRESHOLD * tokens / PAPER_TOKENS))
     return based_jax.evaluate(
         model,
-        data.tokenizer,
-        text.test,
-        mesh=mesh,
+        tokenizer,
+        held_out,
         train_data=text.train,
         length=text.length,
-        batch_size=settings.batch_size // settings.microbatches,
-        max_tokens=settings.eval_tokens,
-        slice_threshold=threshold or scaled,
-        tasks=tasks,
+        batch_size=batch_size,
+        slice_threshold=threshold,
         **reading,
+        **options,
     )
+
+
+def track(rows: list[Row], values: Flags, workdir: epath.Path) -> Row:
+    """The slice of the validation data at each checkpoint, which shows when copying is learned."""
+    scale = SCALES[values.scale]
+    tables = (one for one in sweeps.results(rows) if one.labels["table"] == 1)
+    runs = [row for one in tables for row in one.rows if row["test"] and scale.rates]
+
+    def curve(row: Row) -> Row:
+        folder = workdir / "runs" / row["run"]
+        config = based_jax.load_config(folder / "config.yaml")
+        tokenizer = based_jax.load_tokenizer(folder)
+        every, batch_size = config.train.checkpoint_every, config.train.batch_size
+        steps, found = list(range(every, row["steps"] + 1, every)), []
+        for step in steps:
+            model = based_jax.load(folder, step=step)
+            data = config, config.data.eval, scale.threshold, batch_size
+            found.append(sliced(model, tokenizer, *data, max_tokens=TRACKED)["slice_perplexity"])
+        return {"model": row["point"]["model"], "seed": row["seed"], "steps": steps, "slice": found}
+
+    curves = [
+        program.remembered(
+            workdir / "curves" / f"{row['run']}.json", [], functools.partial(curve, row)
+        )
+        for row in runs
+        if (workdir / "runs" / row["run"]).exists()  # An adopted row has no checkpoints.
+    ]
+    if curves:
+        _draw_curves(curves, workdir / "slice_by_step.png")
+    return {"curves": curves}
 
 
 def draw(rows: list[Row], workdir: epath.Path) -> None:
@@ -255,7 +312,6 @@ def _table(results: dict[str, sweeps.Result]) -> str:
         seeds = [str(len(result.rows))]
         if diverged := sum(row["status"] == "diverged" for row in result.rows):
             seeds.append(f"{diverged} diverged")
-        seeds += [f"seed {seed} chose the learning rate" for seed in sorted(result.chose_rate)]
         lines.append([*line, "; ".join(seeds)])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
@@ -286,5 +342,18 @@ def _draw_perplexities(results: dict[str, sweeps.Result], path: epath.Path) -> N
         reach.set(ylabel="perplexity", ylim=(0, None))
 
 
+def _draw_curves(curves: list[Row], path: epath.Path) -> None:
+    with plots.panels(path) as (axes,):
+        by_model = itertools.groupby(curves, lambda curve: curve["model"])
+        for index, (name, seeds) in enumerate(by_model):
+            look: Row = {"color": f"C{index}", "marker": "osD^v"[index]}
+            lines = [axes.plot(curve["steps"], curve["slice"], **look)[0] for curve in seeds]
+            lines[0].set_label(name)
+        axes.set(xlabel="step", ylabel="perplexity", title="The slice of the validation data")
+        plots.log_axis(axes, "y")
+
+
 if __name__ == "__main__":
-    raise SystemExit(program.sweep_main("language_modeling", __doc__, plan, draw, define_flags))
+    raise SystemExit(
+        program.sweep_main("language_modeling", __doc__, plan, draw, define_flags, track)
+    )

@@ -159,14 +159,14 @@ def test_the_published_rows_are_the_whole_laptop_plan(name, tmp_path, monkeypatc
     experiment.draw(rows, workdir)
 
 
-def test_a_table_counts_a_diverged_seed_and_names_the_one_that_chose(tmp_path):
+def test_a_table_counts_a_diverged_seed(tmp_path):
     rows = published("language_modeling")
     lost = next(row for row in rows if row["seed"] == 2)
     lost |= {"status": "diverged", "validation": None, "test": None}
     language_modeling.draw(rows, epath.Path(tmp_path))
     based, transformer = (tmp_path / "table1.md").read_text().splitlines()[2:4]
-    assert "| inf (9.7 to inf) |" in based and "3; 1 diverged; seed 0 chose" in based
-    assert "| 8.9 (8.6 to 9.4) | 10.5 (7.1 to 15.6) |" in transformer
+    assert "| inf (7.9 to inf) |" in based and "| 3; 1 diverged |" in based
+    assert "| 7.1 (7.0 to 7.3) | 4.1 (3.5 to 4.8) |" in transformer
 
 
 @pytest.mark.slow
@@ -203,7 +203,7 @@ def test_language_modeling(tmp_path):
     test = shutil.copy(text, tmp_path / "other.txt")
     flags = [f"--data={text}", f"--eval_data={text}", f"--test_data={test}"]
     assert smoke("language_modeling", tmp_path, *flags)["finished"]
-    assert (tmp_path / "table1.md").read_text().count("\n") == 2 + 3
+    assert (tmp_path / "table1.md").read_text().count("\n") == 2 + 4
     assert (tmp_path / "language_modeling.png").exists()
     assert "On the slice" in (tmp_path / "table6.md").read_text()
 
