@@ -1,6 +1,7 @@
-"""Update rules at the same measured state, precision, local mixer and depth."""
+"""Update rules at the same measured state, parameters, output norm and gate."""
 
 import collections
+import dataclasses
 import statistics
 
 import numpy as np
@@ -8,7 +9,8 @@ from etils import epath
 from matplotlib.axes import Axes
 
 from based_jax import plots, sweeps
-from experiments import program, recall
+from experiments import fitting, program, recall
+from experiments.gated_output import gated
 from experiments.program import Flags, Row
 
 FEWEST_QUERIES = 100
@@ -18,8 +20,26 @@ ERRORS = {"interference": "0.25", "misalignment": "0.55", "other_errors": "0.8"}
 def plan(values: Flags, workdir: epath.Path) -> sweeps.Sweep:
     scale = values.scale
     names = ["Taylor", "log-linear"] if scale == "smoke" else recall.RULES
-    dims = recall.RULE_TAYLOR_DIMS[scale]
-    return recall.sweep(scale, [recall.matched(scale, name, dim) for dim in dims for name in names])
+    points = []
+    # At `laptop` scale, the larger states solve the task with most rules.
+    for dim in recall.RULE_TAYLOR_DIMS[scale][: 1 if scale == "laptop" else None]:
+        points += alike([recall.matched(scale, name, dim) for name in names])
+    return recall.sweep(scale, points)
+
+
+def alike(points: list[sweeps.Point]) -> list[sweeps.Point]:
+    """All with the same output norm and gate, and with an MLP that evens their parameters."""
+    models = []
+    for point in points:
+        layers = {name: gated(layer) for name, layer in point.config.model.mixers.items()}
+        mlp: Row = {"mlp": "relu2", "mlp_width": point.config.model.width // 2}
+        models.append(dataclasses.replace(point.config.model, mixers=layers, **mlp))
+    largest = max(models, key=fitting.parameters)
+    evened = (fitting.matched(model, largest, "mlp_width") for model in models)
+    return [
+        point._replace(config=dataclasses.replace(point.config, model=model))
+        for point, model in zip(points, evened, strict=True)
+    ]
 
 
 def draw(rows: list[Row], workdir: epath.Path) -> None:
@@ -37,8 +57,9 @@ def draw(rows: list[Row], workdir: epath.Path) -> None:
         frontier.set_title(recall.described(sets))
         _draw_errors(errors, largest)
         _draw_reach(reach, largest)
+        which = "Largest state, " * (len(results) > len(largest))
         for axes in errors, reach:
-            axes.set_title(f"Largest state, {recall.described(sets[-1:])}")
+            axes.set_title(f"{which}{recall.described(sets[-1:])}")
 
 
 def _draw_errors(axes: Axes, results: dict[str, sweeps.Result]) -> None:

@@ -18,7 +18,7 @@ MAPS: dict[str, Any] = {
     "Performer": "performer",
 }
 WIDTHS = {"smoke": [8], "laptop": [32], "paper": list(range(64, 513, 64))}
-TAYLOR_DIMS = {"smoke": [2], "laptop": [8], "paper": [16, 24]}
+TAYLOR_DIMS = {"smoke": [2], "laptop": [6], "paper": [16, 24]}
 PERFORMER_FEATURES = {"smoke": 8, "laptop": 64, "paper": 256}
 SIZES = {"state_bytes": "measured state (bytes)", "parameters": "parameters"}
 

@@ -34,14 +34,15 @@ def nearest(measure: Callable[[int], int], target: int, start: int = 1) -> int:
     return max(1, start + round((target - base) / (measure(start + 1) - base)))
 
 
+def parameters(model: ModelConfig) -> int:
+    return describe(Config(model=model))["parameters"]
+
+
 def matched(model: ModelConfig, target: ModelConfig, field: str) -> ModelConfig:
     """`model`, with `field` set to come as near as it can to the target's parameter count."""
 
     def resized(size: Any) -> ModelConfig:
         return dataclasses.replace(model, **{field: size})
-
-    def parameters(config: ModelConfig) -> int:
-        return describe(Config(model=config))["parameters"]
 
     start = getattr(model, field) or 1
     return resized(nearest(lambda size: parameters(resized(size)), parameters(target), start))

@@ -7,10 +7,12 @@ from typing import Any
 
 from based_jax import Config, describe, load_config, mixers
 from based_jax.sweeps import Point, Sweep
+from experiments import program
 from experiments.fitting import nearest
 from experiments.program import Row
 
 _SMALLER = ["optimizer.hold_steps=1", "examples.fresh=true", "train.eval_every=null"]
+_TESTED = "{length: 32, pairs: 8}, {length: 96, pairs: 24}"
 CHANGES = {
     "smoke": [
         *_SMALLER,
@@ -19,21 +21,21 @@ CHANGES = {
     ],
     "laptop": [
         *_SMALLER,
-        *("task.vocab_size=128", "model.vocab_size=128", "train.batch_size=32"),
-        "examples.train=[{length: 8, pairs: 2}, {length: 48, pairs: 12}]",
-        "examples.test=[{length: 48, pairs: 12}, {length: 128, pairs: 32}]",
+        *("task.vocab_size=128", "model.vocab_size=128", "train.batch_size=16"),
+        # The smallest gets learning started. Every size that is tested is also trained on.
+        f"examples.train=[{{length: 8, pairs: 2}}, {_TESTED}]",
+        f"examples.test=[{_TESTED}]",
         "examples.test_count=256",
-        *("train.log_every=250", "optimizer.warmup_steps=100"),
-        *("train.steps=24_000", "train.min_steps=4000", "train.eval_every=250"),
-        *("train.stop_gain=0.02", "optimizer.schedule=wsd", "optimizer.clip_norm=1"),
+        *("train.log_every=250", "optimizer.warmup_steps=100", "optimizer.kind=muon"),
+        *("train.steps=32_000", "train.min_steps=4000", "train.eval_every=250"),
+        *("train.stop_gain=0.05", "optimizer.schedule=wsd", "optimizer.clip_norm=1"),
         # Every example is fresh, so dropout would only cost time.
         *("optimizer.decay_all=false", "model.embedding_dropout=0"),
     ],
     "paper": [],
 }
-RATES = {"smoke": [1e-2], "laptop": [3.16e-3, 1e-2], "paper": [1e-3, 3.16e-3, 1e-2, 3.16e-2]}
-SEEDS = {"smoke": [0], "laptop": [0, 1, 2], "paper": [123, 124, 125]}
-# The last test set is longer and has more pairs than any in training.
+RATES = {"smoke": [1e-2], "laptop": [5e-3, 1e-2], "paper": [1e-3, 3.16e-3, 1e-2, 3.16e-2]}
+SEEDS = {"smoke": [0], "paper": [123, 124, 125]}
 HARDEST = "test_sets.-1"
 
 CONV = {"small_conv": mixers.SmallConvConfig()}
@@ -54,7 +56,7 @@ RULES: dict[str, Callable[[int], dict[str, Any]]] = {
     "log-linear": lambda n: {"log_linear": mixers.LogLinearConfig(heads=1, key_dim=n, taps=1)},
 }
 RULE_WIDTH = {"smoke": 32, "laptop": 32, "paper": 64}
-RULE_TAYLOR_DIMS = {"smoke": [4], "laptop": [8], "paper": [8, 16, 24]}
+RULE_TAYLOR_DIMS = {"smoke": [4], "laptop": [4, 6, 8], "paper": [8, 16, 24]}
 
 
 @functools.cache
@@ -83,7 +85,7 @@ def point(
 
 def gated_rules(scale: str) -> list[str]:
     """The rules that join the paper's own figures."""
-    return [] if scale == "smoke" else ["gated Taylor", "Gated DeltaNet", "GLA"]
+    return ["gated Taylor", "Gated DeltaNet", "GLA"] if scale == "paper" else []
 
 
 def matched(scale: str, name: str, taylor_dim: int) -> Point:
@@ -104,7 +106,9 @@ def _state_bytes(scale: str, name: str, dim: int) -> int:
 
 
 def sweep(scale: str, points: list[Point]) -> Sweep:
-    return Sweep(points, RATES[scale], SEEDS[scale], fair=scale == "laptop")
+    if scale == "laptop":
+        return program.fair(points, RATES[scale])
+    return Sweep(points, RATES[scale], SEEDS[scale])
 
 
 def model_name(row: Row) -> str:

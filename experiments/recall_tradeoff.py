@@ -1,5 +1,6 @@
 """Figure 2: recall against the bytes of state, for each family of mixers."""
 
+import dataclasses
 import itertools
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 from etils import epath
 
 from based_jax import mixers, plots, sweeps, tasks, theory
-from experiments import program, recall
+from experiments import equal_state, program, recall
 from experiments.program import Flags, Row
 
 
@@ -27,10 +28,10 @@ GRIDS = {
     "smoke": Grid([8], [(8, 2)], [(8, 2)], 2, [], [], []),
     "laptop": Grid(
         attention=[32],
-        windows=[(32, 8), (32, 32), (32, 64)],
-        based=[(32, 4), (32, 8)],
-        based_window=4,
-        mamba=[(32, 8)],
+        windows=[(32, 16), (32, 32), (32, 64)],
+        based=[(32, 4), (32, 6), (32, 8)],
+        based_window=0,
+        mamba=[(32, 2), (32, 6), (32, 10)],
         h3=[32],
         hyena=[32],
     ),
@@ -44,6 +45,9 @@ GRIDS = {
         hyena=[64, 128, 256],
     ),
 }
+# Mamba starts to learn soonest at the highest.
+RATES = 0.005, 0.01, 0.02
+LATE, LATE_STEPS = [("Mamba", 2), ("H3", 8), ("Hyena", None)], 12_000
 SOFTMAX: dict[str, Any] = {"heads": 1, "rotary_fraction": 0, "bias": True}
 
 
@@ -67,7 +71,8 @@ def plan(values: Flags, workdir: epath.Path) -> sweeps.Sweep:
     for width, dim in grid.based:
         layers = recall.CONV | recall.RULES["Taylor"](dim)
         add("BASED, no window", width, dim, layers)
-        add("BASED", width, dim, layers | window(grid.based_window))
+        if grid.based_window:
+            add("BASED", width, dim, layers | window(grid.based_window))
     for width, size in grid.mamba:
         block = {"mlp": "none", "norm": "rms", "final_norm": "layer", "embedding_dropout": 0.0}
         # In a short run Mamba learns far more from its own initialisation than from the paper's.
@@ -78,9 +83,23 @@ def plan(values: Flags, workdir: epath.Path) -> sweeps.Sweep:
     for width in grid.hyena:
         hyena = mixers.HyenaConfig(filter_length=recall.longest_test(scale))
         add("Hyena", width, None, {"hyena": hyena}, output_std=0.01)
-    for name in [*recall.gated_rules(scale), *["scalar decay"] * (scale == "laptop")]:
+    for name in recall.gated_rules(scale):
         points += [recall.matched(scale, name, dim) for dim in recall.RULE_TAYLOR_DIMS[scale]]
+    if scale == "laptop":
+        # Without the MLP that it has there, scalar decay stalls on most seeds.
+        rules = equal_state.plan(values, workdir).points
+        (best,) = (point for point in rules if point.labels["model"] == "scalar decay")
+        points.append(best._replace(labels=best.labels | {"model": "scalar decay, with an MLP"}))
+        return program.fair([patient(point) for point in points], RATES)
     return recall.sweep(scale, points)
+
+
+def patient(point: sweeps.Point) -> sweeps.Point:
+    """A model that is slow to leave the shortcut gets longer before it can be called level."""
+    if (point.labels["model"], point.labels["size"]) not in LATE:
+        return point
+    train = dataclasses.replace(point.config.train, min_steps=LATE_STEPS)
+    return point._replace(config=dataclasses.replace(point.config, train=train))
 
 
 def draw(rows: list[Row], workdir: epath.Path) -> None:

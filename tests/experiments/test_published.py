@@ -11,6 +11,7 @@ from based_jax.comparison import tables
 from experiments import language_modeling, rounded_tables, widths
 
 ROOT = pathlib.Path(__file__).parents[2]
+NEXT_BEST = "GLA", "gated Taylor", "Gated DeltaNet"
 RESULTS = ROOT / "docs" / "results"
 
 
@@ -36,24 +37,29 @@ def assert_says(page, *phrases):
     assert [phrase for phrase in phrases if phrase not in text] == []
 
 
+def test_each_point_has_three_seeds_that_chose_nothing_and_few_are_in_doubt():
+    names = (
+        "recall_tradeoff feature_maps equal_state language_modeling dna hierarchy rounded_tables"
+    )
+    results = [result for name in names.split() for result in sweeps.results(published(name))]
+    assert all(len(result.rows) >= 3 and not result.chose_rate for result in results)
+    doubtful = [one for one in results if one.rows[0].get("capped") or one.rows[0].get("at_edge")]
+    assert len(doubtful) <= len(results) / 10
+
+
 def test_the_frontier():
-    def gets(**labels):
-        return share("recall_tradeoff", **labels)
+    def curve(model):
+        results = sweeps.results(published("recall_tradeoff"))
+        return [one.spread("test_accuracy") for one in results if one.labels["model"] == model]
 
-    def size(**labels):
-        return point("recall_tradeoff", **labels).rows[0]["state_bytes"] / 1000
-
-    taylor, window = {"model": "BASED, no window", "size": 8}, {"model": "window", "size": 64}
-    attention = point("recall_tradeoff", model="attention").spread("test_accuracy")[0]
+    based, mamba = map(curve, ["BASED, no window", "Mamba"])
+    assert all(ours[1] > theirs[2] for ours, theirs in zip(based, mamba, strict=True))
+    cell = "{:.0%} ({:.0%} to {:.0%})".format
     assert_says(
         "docs/recall.md",
-        f"at {attention:.1%} from {size(model='attention'):.0f} kB",
-        f"gets {gets(**taylor)} from {size(**taylor):.1f} kB",
-        f"a window of {size(**window):.0f} kB gets {gets(**window)}",
-        f"Mamba gets {gets(model='Mamba')} from {size(model='Mamba'):.1f} kB",
-        f"level off at {gets(model='H3')} and {gets(model='Hyena')}",
-        f"from {gets(model='BASED, no window', size=4)} to {gets(model='BASED', size=4)}",
-        *(f"{name} gets {gets(model=name)}" for name in ("scalar decay", "Gated DeltaNet", "GLA")),
+        *(" | ".join(cell(*spread) for spread in one) for one in (based, mamba)),
+        f"H3 levels off at {share('recall_tradeoff', model='H3')}",
+        f"Hyena, at {share('recall_tradeoff', model='Hyena')}",
     )
 
 
@@ -61,11 +67,12 @@ def test_feature_maps_and_update_rules():
     def gets(model):
         return share("feature_maps", "test_sets.-1.accuracy", model=model)
 
-    taylor = gets("Taylor, d' = 8")
+    taylor = gets("Taylor, d' = 6")
     assert_says(
         "docs/recall.md",
         f"It gets {taylor}, against",
-        *(f"{gets(name)} for {name}" for name in ("PosELU", "Square", "CosFormer")),
+        *(f"{gets(name)} for {name}" for name in ("PosELU", "Square")),
+        *(f"{name} {share('equal_state', model=name)}" for name in NEXT_BEST),
         f"with {share('equal_state', model='scalar decay')} over both",
         f"PosELU, gets {share('equal_state', model='plain linear')}",
         f"Log-linear attention gets {share('equal_state', model='log-linear')}",
@@ -78,14 +85,15 @@ def test_table_1(tmp_path):
     assert_says("docs/language-modeling.md", *(" | ".join(x.split(" | ")[:6]) for x in table))
 
     def gap(score):
-        pair = (
-            point("language_modeling", model=m) for m in ("Convolutions alone", "Transformer++")
-        )
+        pair = (point("language_modeling", model=m) for m in ("BASED", "Transformer++"))
         return np.subtract(*(np.log(one.scores(score)).mean() for one in pair))
 
     slice_share = published("language_modeling")[0]["test"]["slice_share"]
     part = slice_share * gap("test_slice_perplexity") / gap("test_perplexity")
-    assert_says("docs/language-modeling.md", f"{part:.0%} of the gap")
+    ratio = np.exp(gap("test_slice_perplexity"))
+    based, mamba = (point("language_modeling", model=m) for m in ("BASED", "Mamba"))
+    assert max(based.scores("test_slice_perplexity")) < min(mamba.scores("test_slice_perplexity"))
+    assert_says("docs/language-modeling.md", f"{part:.0%} of the gap", f"{ratio:.1f} times the")
     assert_says("docs/findings.md", f"{part:.0%} of its lead")
 
 
