@@ -20,7 +20,7 @@ DOMINANT = 2
 def with_centred_gradients(attend: Callable[..., Any]) -> Callable[..., Any]:
     """For a fused kernel of (q, k, v, documents), whose backward pass we cannot always reach.
 
-    If any row's keys share a mean, both passes run again without it. Results never change.
+    If any document's keys share a mean, both passes run again without it. Results never change.
     """
 
     def forward(q: jax.Array, k: jax.Array, v: jax.Array, documents: Any) -> tuple:
@@ -35,7 +35,7 @@ def with_centred_gradients(attend: Callable[..., Any]) -> Callable[..., Any]:
             results = attend(q, k - mean, v, documents)
             if not isinstance(results, tuple):
                 return results
-            means = mean.repeat(q.shape[2] // k.shape[2], axis=2)
+            means = mean[:, -q.shape[1] :].repeat(q.shape[2] // k.shape[2], axis=2)
             shared = (q.astype(jnp.float32) * means).sum(axis=-1) * q.shape[-1] ** -0.5
             return results[0], results[1] + shared
 
@@ -52,15 +52,29 @@ def with_centred_gradients(attend: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _shared_mean(k: jax.Array, documents: jax.Array | None) -> jax.Array:
-    """[batch, 1, kv_heads, dim]: the real keys' mean where it dominates a head, and else zero.
+    """For each key, its document's mean where that dominates a head, and else zero.
 
     It has the keys' type, in which the difference of two close numbers is exact.
     """
-    real = jnp.ones(k.shape[:2], bool) if documents is None else documents > PADDING
-    weights = real / jnp.maximum(real.sum(axis=1, keepdims=True), 1)
     keys = k.astype(jnp.float32)
-    mean, square = (
-        (x * weights[..., None, None]).sum(axis=1, keepdims=True) for x in (keys, keys * keys)
-    )
-    shared, total = (x.sum(axis=-1, keepdims=True) for x in (mean * mean, square))
+    mean = _document_mean(keys, documents)
+    shared = jnp.square(mean).sum(axis=-1, keepdims=True)
+    total = _document_mean(jnp.square(keys).sum(axis=-1, keepdims=True), documents)
     return jnp.where(shared > DOMINANT**2 * (total - shared), mean, 0).astype(k.dtype)
+
+
+def _document_mean(x: jax.Array, documents: jax.Array | None) -> jax.Array:
+    """Zero for a key that is alone, or padding. A GPU would sum a scatter in a varying order."""
+    if documents is None:
+        return x.mean(axis=1, keepdims=True)
+    length = x.shape[1]
+    time = jnp.arange(length)
+    changes = documents[:, 1:] != documents[:, :-1]
+    start = jax.lax.cummax(jnp.where(jnp.pad(changes, ((0, 0), (1, 0))), time, 0), axis=1)
+    ends = jnp.where(jnp.pad(changes, ((0, 0), (0, 1))), time + 1, length)
+    stop = jax.lax.cummin(ends, axis=1, reverse=True)
+    real = (documents > PADDING)[..., None, None]
+    sums = jnp.pad(jnp.where(real, x, 0).cumsum(axis=1), ((0, 0), (1, 0), (0, 0), (0, 0)))
+    before, after = (jnp.take_along_axis(sums, i[..., None, None], axis=1) for i in (start, stop))
+    count = (stop - start)[..., None, None]
+    return jnp.where(real & (count > 1), (after - before) / count, 0)

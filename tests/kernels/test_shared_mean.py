@@ -69,6 +69,25 @@ def test_taylor_survives_a_mean_for_each_document_across_calls(name):
         assert np.max(errors(keywords, 48 if name == "hopper" else 16)) < TOLERANCE["bfloat16"]
 
 
+@pytest.mark.parametrize("name", simulated_cases("xla", "tpu", "a100"))
+def test_a_window_survives_a_mean_for_each_document(name):
+    *arrays, cotangent = correlated(16)
+    ids = np.repeat([1, 2], [96, 96])[None]
+    arrays[:2] = (jnp.concatenate([x[:, 96:], -x[:, 96:]], axis=1) for x in arrays[:2])
+
+    def dq(dtype, **keywords):
+        def attend(*qkv):
+            return window.window_attention(*qkv, window=32, segment_ids=ids, **keywords)[0]
+
+        _, pullback = jax.vjp(attend, *(x.astype(dtype) for x in arrays))
+        return pullback(cotangent.astype(dtype))[0].astype("float32")
+
+    want = jax.jit(lambda: dq("float32", implementation="reference"))()
+    with simulated(window.WINDOW, name) as keywords:
+        got = jax.jit(lambda: dq("bfloat16", **keywords))()
+    assert np.linalg.norm(got - want) < TOLERANCE["bfloat16"] * np.linalg.norm(want)
+
+
 @pytest.mark.parametrize("name", simulated_cases("xla", "tpu", "h100"))
 @pytest.mark.parametrize("operation", rounding.OPERATIONS)
 def test_every_operation_is_right_by_default(operation, name):
