@@ -80,3 +80,14 @@ def test_both_scripts_can_prepare_a_store(tmp_path):
     assert launch("tpu-pod", tmp_path, commands, flags, ZONE="z", PAUSE_SECONDS="0")[0] == 0
     script = (tmp_path / "host.sh").read_text()
     assert "based prepare --cluster=tpu '--input=a' '--output=b'" in script
+
+
+def test_only_the_same_command_takes_over_a_pod(tmp_path):
+    def name(*flags):
+        (tmp_path / "endings").write_text("0 ACTIVE\n")
+        gcloud = '[[ $4 = delete ]] && echo "$5" >name' + GCLOUD
+        commands = {"gcloud": gcloud, "git": 'touch "${2#--output=}"'}
+        launch("tpu-pod", tmp_path, commands, flags, ZONE="z", PAUSE_SECONDS="0", NAME="")
+        return (tmp_path / "name").read_text()
+
+    assert name("--workdir=gs://b/1") == name("--workdir=gs://b/1") != name("--workdir=gs://b/2")
