@@ -37,7 +37,7 @@ class Avoidable(str):
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
-    """An operation's back ends, each a module of `package` with `unsupported` and `attend`.
+    """An operation's back ends, each a module of `package` with `unsupported` and its kernel.
 
     A fused one may list in `TILES` other keywords for `attend`, which `auto` times beside its own.
     If they suit only some calls, `has_room(case)` says which. If `attend` takes `stretches`,

@@ -100,6 +100,16 @@ def first_tokens(documents: jax.Array) -> jax.Array:
     return documents > jnp.pad(documents[:, :-1], ((0, 0), (1, 0)))
 
 
+def document_edges(documents: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For each key, the index of the first key of its document, and of the one after the last."""
+    keys = documents.shape[1]
+    index = jnp.arange(keys, dtype=jnp.int32)
+    changes = documents[:, 1:] != documents[:, :-1]
+    starts = jnp.where(jnp.pad(changes, ((0, 0), (1, 0))), index, 0)
+    ends = jnp.where(jnp.pad(changes, ((0, 0), (0, 1))), index + 1, keys)
+    return jax.lax.cummax(starts, axis=1), jax.lax.cummin(ends, axis=1, reverse=True)
+
+
 def positions(documents: jax.Array, carried: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each token's index in its document, and the length of the last document.
 

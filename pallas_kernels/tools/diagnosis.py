@@ -37,6 +37,11 @@ class Kernel(NamedTuple):
         size = CHECKED_ON_CPU if target_chip().family == "cpu" else CHECKED
         return SUBJECTS[self.operation](size, self.width, self.dtype)
 
+    @property
+    def urgent(self) -> bool:
+        """It starts no device, so the process that only plans the checks may ask."""
+        return SUBJECTS[self.operation](CHECKED, self.width, self.dtype).urgent
+
     def obstacle(self) -> str | None:
         """Why it cannot run on this device, if it cannot."""
         operation, cases, _ = self.subject

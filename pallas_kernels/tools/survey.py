@@ -77,7 +77,7 @@ def _phases(kernels: list[Kernel], width: int) -> list[tuple[str, list[Kernel]]]
     What BASED would run comes first, then the other fused kernels, and XLA last.
     """
     first = [kernel for kernel in kernels if kernel.width == width]
-    first.sort(key=lambda kernel: (kernel.backend == "xla", not kernel.subject.urgent))
+    first.sort(key=lambda kernel: (kernel.backend == "xla", not kernel.urgent))
     others = [kernel for kernel in kernels if kernel.width != width]
     return [("check", first), ("time", first), ("check", others)]
 

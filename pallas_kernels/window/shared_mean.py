@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.core.segments import PADDING
+from pallas_kernels.core.segments import PADDING, document_edges
 
 # The error in dq grows with the ratio of the mean's norm to that of the keys' spread about it.
 DOMINANT = 2
@@ -67,12 +67,7 @@ def _document_mean(x: jax.Array, documents: jax.Array | None) -> jax.Array:
     """Zero for a key that is alone, or padding. A GPU would sum a scatter in a varying order."""
     if documents is None:
         return x.mean(axis=1, keepdims=True)
-    length = x.shape[1]
-    time = jnp.arange(length)
-    changes = documents[:, 1:] != documents[:, :-1]
-    start = jax.lax.cummax(jnp.where(jnp.pad(changes, ((0, 0), (1, 0))), time, 0), axis=1)
-    ends = jnp.where(jnp.pad(changes, ((0, 0), (0, 1))), time + 1, length)
-    stop = jax.lax.cummin(ends, axis=1, reverse=True)
+    start, stop = document_edges(documents)
     real = (documents > PADDING)[..., None, None]
     sums = jnp.pad(jnp.where(real, x, 0).cumsum(axis=1), ((0, 0), (1, 0), (0, 0), (0, 0)))
     before, after = (jnp.take_along_axis(sums, i[..., None, None], axis=1) for i in (start, stop))

@@ -21,6 +21,7 @@ from pallas_kernels.core.derivatives import with_backward
 from pallas_kernels.core.gradients import with_derivatives_of
 from pallas_kernels.core.layout import materialised, pad_time
 from pallas_kernels.core.precision import einsum_for
+from pallas_kernels.core.segments import document_edges
 from pallas_kernels.window.ring import EMPTY
 
 BLOCK = 256
@@ -47,7 +48,7 @@ def attend(
     k, v = (pad_time(x, after, before=before) for x in (k, v))
     documents = pad_time(documents, after, EMPTY, before)
     last = before + history + jnp.arange(length + -length % block)
-    first = jnp.maximum(_document_starts(documents)[:, last], last - window + 1)
+    first = jnp.maximum(document_edges(documents)[0][:, last], last - window + 1)
     sight = _Sight(first.reshape(len(first), -1, block).swapaxes(0, 1), last.reshape(-1, block))
 
     def tiles(x: jax.Array) -> jax.Array:
@@ -76,11 +77,6 @@ def differentiable(forward: Callable, backward: Callable, totals: bool) -> Calla
         return (out, saved[-1] if totals else None), saved
 
     return with_backward(with_totals, lambda saved, d: backward(saved, *d), lambda saved: saved[:4])
-
-
-def _document_starts(documents: jax.Array) -> jax.Array:
-    changes = documents != jnp.roll(documents, 1, axis=1)
-    return lax.cummax(jnp.where(changes, jnp.arange(documents.shape[1]), 0), axis=1)
 
 
 class _Sight(NamedTuple):

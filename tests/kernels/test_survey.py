@@ -6,6 +6,7 @@ import subprocess
 import tarfile
 import threading
 
+import jax
 import pytest
 
 from based_jax.cli.main import main
@@ -132,3 +133,11 @@ def test_check_gpu_runs_only_the_stages_named(tmp_path, pytestconfig):
     assert done.returncode == 0 and list(statuses) == ["peers", "tests"]
     done, statuses = check_gpu(pytestconfig.rootpath, tmp_path, "peers", "runs/gpu")
     assert done.returncode == 2 and "no stage 'runs/gpu'" in done.stderr and not statuses
+
+
+def test_planning_the_checks_starts_no_device(monkeypatch):
+    """The worker holds it by then, and a TPU serves one process at a time."""
+    monkeypatch.setattr(jax, "local_devices", lambda *_, **__: pytest.fail("a device was started"))
+    kernels = [Kernel(name, 64, "triton", "bfloat16") for name in SUBJECTS]
+    (_, first), *_ = survey._phases(kernels, 64)
+    assert first[0].urgent and not first[-1].urgent

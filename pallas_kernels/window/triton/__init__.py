@@ -21,11 +21,11 @@ import jax.numpy as jnp
 
 from pallas_kernels.core.candidates import Case
 from pallas_kernels.core.gradients import with_gradient_of
+from pallas_kernels.core.segments import document_edges
 from pallas_kernels.core.triton_call import launch
 from pallas_kernels.window import xla
 from pallas_kernels.window.ring import Ring
 from pallas_kernels.window.triton import flash
-from pallas_kernels.window.triton.band import document_edges
 from pallas_kernels.window.triton.plan import Plan
 from pallas_kernels.window.triton.ring import window_decode
 from pallas_kernels.window.triton.tiles import padded

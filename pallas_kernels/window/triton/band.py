@@ -4,20 +4,8 @@ Both ends of a span grow with the token. So a block of tokens need visit only th
 start of its first span to the end of its last, and mask only outside the part common to all.
 """
 
-import jax
-import jax.numpy as jnp
 import triton
 import triton.language as tl
-
-
-def document_edges(documents: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """For each key, the index of the first key of its document, and of the one after the last."""
-    keys = documents.shape[1]
-    index = jnp.arange(keys, dtype=jnp.int32)
-    changes = documents[:, 1:] != documents[:, :-1]
-    starts = jnp.where(jnp.pad(changes, ((0, 0), (1, 0))), index, 0)
-    ends = jnp.where(jnp.pad(changes, ((0, 0), (0, 1))), index + 1, keys)
-    return jax.lax.cummax(starts, axis=1), jax.lax.cummin(ends, axis=1, reverse=True)
 
 
 @triton.jit
