@@ -48,6 +48,7 @@ class Recipe:
         window: the keys in their window.
         sinks: the first keys, which they keep too.
         feature_dim: d', for a joined layer.
+        subtract_mean: that setting of a joined layer.
         length: the tokens in a training sequence.
         batch_size: the sequences in a step; if unset, one for each shard and microbatch.
         microbatches: accumulates a step's gradient over this many parts.
@@ -75,6 +76,7 @@ class Recipe:
     window: int = 256
     sinks: int = 4
     feature_dim: int = 16
+    subtract_mean: bool = True
     length: int = 1024
     batch_size: int | None = None
     microbatches: int = setting(1, Affects.NOTHING)
@@ -127,7 +129,8 @@ class Recipe:
 
     @property
     def new_layer(self) -> dict[str, Any]:
-        joined = self.new_window | {"feature_dim": self.feature_dim}
+        taylor = {"feature_dim": self.feature_dim, "subtract_mean": self.subtract_mean}
+        joined = self.new_window | taylor
         known = {"window": self.new_window, "joined": joined}.get(self.layer, {})
         return known | self.mixer | {"kind": self.layer}
 

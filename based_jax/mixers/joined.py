@@ -1,4 +1,4 @@
-"""An exact window, and Taylor attention over what has left it, under one denominator."""
+"""An exact window, and Taylor attention over what has left it, on one scale."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -19,9 +19,6 @@ from pallas_kernels.errors import UserError
 from pallas_kernels.taylor.features import monomial_count
 from pallas_kernels.window import api as window
 
-# Small, so that the Taylor weights start near 1 and below the exponential's mean.
-FIRST_MAP_SCALE = 0.25
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class JoinedConfig(WindowConfig):
@@ -29,10 +26,13 @@ class JoinedConfig(WindowConfig):
 
     Attributes:
         feature_dim: d', the width to which a learned map brings queries and keys for Taylor.
+        subtract_mean: adds only what the Taylor weights pick out of the far values, beyond their
+            plain mean. That mean says nothing of any one key, and costs a hybrid its recall.
     """
 
     sinks: int = 4
     feature_dim: int = 16
+    subtract_mean: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,6 +58,8 @@ class JoinedAttention(Attention, kind="joined", config=JoinedConfig):
 
     where m is the mean of the keys that have left, and m_j was that mean when key j did. A softmax
     ignores what all its scores share, so it is m that puts the two kinds of weight on one scale.
+    The output is the window's, plus the far keys' share of the weight times the difference between
+    their weighted mean value and their plain one.
     """
 
     state_key = "window"
@@ -74,12 +76,10 @@ class JoinedAttention(Attention, kind="joined", config=JoinedConfig):
         first = np.eye(self.head_dim, config.feature_dim)[
             np.argsort(np.argsort(-slowness, stable=True))
         ]
+        # So s starts as softmax's own score, over those coordinates.
+        first *= (config.feature_dim / self.head_dim) ** 0.25
         self.query_map, self.key_map = (
-            parameter(
-                jnp.tile(FIRST_MAP_SCALE * first[..., None], n),
-                (None, None, "heads"),
-                decayed=False,
-            )
+            parameter(jnp.tile(first[..., None], n), (None, None, "heads"), decayed=False)
             for n in (config.heads, self.kv_heads)
         )
         self.taylor_bias = parameter(jnp.zeros(config.heads), decayed=False)
@@ -88,7 +88,7 @@ class JoinedAttention(Attention, kind="joined", config=JoinedConfig):
         sizes = batch_size, self.kv_heads
         return JoinedState(
             *super().init_state(batch_size, max_length),
-            init_linear_state(*sizes, 1, self.head_dim),
+            init_linear_state(*sizes, 1, (1 + self.config.subtract_mean) * self.head_dim),
             init_taylor_state(*sizes, self.config.feature_dim, self.head_dim + 2),
         )
 
@@ -115,12 +115,13 @@ class JoinedAttention(Attention, kind="joined", config=JoinedConfig):
         total, key_sum = linear_attention(
             one,
             one,
-            k,
+            jnp.concatenate([k, v], -1) if self.config.subtract_mean else k,
             state=state and state.key_sum,
             segment_ids=segment_ids,
             implementation="xla",
         )
-        mean = total.astype(jnp.float32) / jnp.maximum(count, 1)
+        means = total.astype(jnp.float32) / jnp.maximum(count, 1)
+        mean, mean_value = jnp.split(means, [self.head_dim], axis=-1)
         marks = one * (count > 0), one * (position == 0)[..., None, None]
         sums, taylor = self._taylor(
             q, k - mean, jnp.concatenate([v, *marks], -1), state, segment_ids, weights
@@ -129,10 +130,12 @@ class JoinedAttention(Attention, kind="joined", config=JoinedConfig):
         # The op divides by a denominator of its own. The first token's key is zero, so its weight
         # is 1, and its mark tells by how much.
         left, first = (jnp.where(count > 0, x, 1) for x in (sums[..., -2:-1], sums[..., -1:]))
-        level = (q * mean.repeat(q.shape[2] // k.shape[2], axis=2)).sum(-1) * self.head_dim**-0.5
+        group = q.shape[2] // k.shape[2]
+        level = (q * mean.repeat(group, axis=2)).sum(-1) * self.head_dim**-0.5
         odds = (level + weights["taylor_bias"] - near_total)[..., None] + jnp.log(left / first)
         share = jnp.where(count > 0, jax.nn.sigmoid(odds), 0)
-        out = (1 - share) * near + share * sums[..., :-2] / left
+        baseline = mean_value.repeat(group, axis=2) if self.config.subtract_mean else near
+        out = near + share * (sums[..., :-2] / left - baseline)
         return out.astype(q.dtype), recent and JoinedState(*recent, key_sum, taylor)
 
     def _leaving(self, k: jax.Array, v: jax.Array, state: Any, segment_ids: Any) -> Any:

@@ -1,4 +1,7 @@
-"""What earlier releases stored, brought up to date as it is read. Nothing else knows its age."""
+"""What earlier releases stored, brought up to date as it is read.
+
+What needs the live data is in `sweeps/ledger.py`, `training/start.py` and `data/store.py`.
+"""
 
 import ast
 import codecs
@@ -28,7 +31,8 @@ _WRITTEN_BESIDE = (
     ("results.json", "evaluation", _EVALUATION),
     ("results.json", "results", "*.png table?.md splits.bed"),
 )
-_STEP_OF_ONE = {"decay_step": 1.0}
+# What each mixer computed before it had these keys.
+_EARLIER: dict[str, Fields] = {"TaylorConfig": {"decay_step": 1.0}, "JoinedConfig": {"subtract_mean": False}}
 _SIGNED_PLOT = b"tEXtSoftware\0based-jax"
 
 
@@ -62,16 +66,20 @@ def export(manifest: Fields) -> Fields:
 
 
 def model(fields: Any) -> Any:
-    """A stored model's section, whose Taylor decays lie as far apart as when it was trained."""
+    """A stored model's section, whose mixers compute what they did when it was trained."""
     if not isinstance(fields, dict) or not isinstance(mixers := fields.get("mixers"), dict):
         return fields
-    return fields | {
-        "mixers": {n: _STEP_OF_ONE | m if _decays(m) else m for n, m in mixers.items()}
-    }
+    kept = {n: _EARLIER[owner] | m for n, m in mixers.items() if (owner := _changed_since(m))}
+    return fields | {"mixers": mixers | kept}
 
 
-def _decays(mixer: Any) -> bool:
-    return isinstance(mixer, dict) and "decay_exponent" in mixer and bool(mixer.get("decay"))
+def _changed_since(mixer: Any) -> str | None:
+    """Its name in `_EARLIER`, if it is there."""
+    if isinstance(mixer, dict) and "decay_exponent" in mixer and mixer.get("decay"):
+        return "TaylorConfig"
+    if isinstance(mixer, dict) and mixer.get("kind") == "joined":
+        return "JoinedConfig"
+    return None
 
 
 def row(stored: Fields) -> Fields:
@@ -99,8 +107,8 @@ def linearization(notes: Fields) -> Fields:
         "teacher's dtype": sources.get("dtype"),
         "data": sources.get("data") or "",
     }
-    lenient = {"strict_data": False}
-    record = {"config": config | lenient, "defaults": {"Recipe": lenient}}
+    then = {"strict_data": False, **_EARLIER["JoinedConfig"]}
+    record = {"config": config | then, "defaults": {"Recipe": then}}
     return notes | record | {"contents": contents}
 
 
@@ -150,9 +158,9 @@ def _record(config: Fields, contents: Fields) -> Fields:
     if not config.get("task"):
         data_defaults["start_token"] = False
     defaults: Fields = {"TrainConfig": train_defaults, "DataConfig": data_defaults}
-    if any(map(_decays, mixers.values())):
+    for owner in filter(None, map(_changed_since, mixers.values())):
         config = config | {"model": model(config["model"])}
-        defaults["TaylorConfig"] = dict(_STEP_OF_ONE)
+        defaults[owner] = dict(_EARLIER[owner])
     return {
         "config": config | {"train": train_defaults | train, "data": data_defaults | data},
         "defaults": defaults,

@@ -45,13 +45,21 @@ def definition(weights, x):
         s = query @ weights["query_map"][..., head] @ mapped.T / np.sqrt(CONFIG.feature_dim)
         level = jnp.exp((query * mean).sum(-1, keepdims=True) / 2 + weights["taylor_bias"][head])
         both = jnp.where(left, level * (1 + s + s * s / 2), (j <= i) * jnp.exp(query @ key.T / 2))
-        heads.append(both @ v[:, head // 2] / both.sum(-1, keepdims=True))
+        weights_now = both / both.sum(-1, keepdims=True)
+        if CONFIG.subtract_mean:  # The window's weights stand in for the far keys' even share.
+            share = (weights_now * left).sum(-1, keepdims=True)
+            even = left / np.maximum(left.sum(1, keepdims=True), 1)
+            weights_now = jnp.where(left, weights_now - share * even, weights_now / (1 - share))
+        heads.append(weights_now @ v[:, head // 2])
     return (jnp.concatenate(heads, -1) @ weights["out.kernel"])[None]
 
 
-@pytest.mark.parametrize("name", ["xla", pytest.param("triton", marks=pytest.mark.triton)])
+@pytest.mark.parametrize("name", ["xla", "mean", pytest.param("triton", marks=pytest.mark.triton)])
 def test_outputs_and_gradients(name, monkeypatch):
     mixer, (x, cotangent) = nnx.clone(build("joined")), normal(0, *[(1, LENGTH, WIDTH)] * 2)
+    if name == "mean":
+        monkeypatch.setitem(globals(), "CONFIG", dataclasses.replace(CONFIG, subtract_mean=False))
+        mixer.config = CONFIG
     if name == "triton":  # It fuses d' = 8, and the columns that are added here are zero.
         monkeypatch.setitem(globals(), "CONFIG", dataclasses.replace(CONFIG, feature_dim=8))
         mixer.config = dataclasses.replace(CONFIG, **options(WINDOW, name))
@@ -74,3 +82,13 @@ def test_untrained_it_is_the_teachers_layer_until_a_key_leaves(family):
     assert errors[:24].max() < 2e-5 < 1e-3 < errors[24:].max()
     state = jax.eval_shape(lambda: student.blocks[-1].mixer.init_state(1))
     assert state.taylor.moments.numerator.shape[:2] == (1, 2)
+
+
+def test_far_keys_that_all_weigh_alike_add_nothing_to_the_window():
+    mixer, (x,) = nnx.clone(build("joined")), normal(0, (1, LENGTH, WIDTH))
+    mixer.query_map[...] *= 0
+    config = mixers.WindowConfig(heads=4, kv_heads=2, window=CONFIG.window, sinks=CONFIG.sinks)
+    window = mixers.WindowAttention(WIDTH, config, rngs=nnx.Rngs(0))
+    for name in "query", "key", "value", "out":
+        setattr(window, name, getattr(mixer, name))
+    assert_close(*(jax.jit(lambda m: m(x)[0])(m) for m in (mixer, window)), 1e-5)
