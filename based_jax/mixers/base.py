@@ -35,7 +35,7 @@ class Mixer(nnx.Module, Generic[State]):
     state_rank: ClassVar[int] = 0
     """Of a model's mixers, that sweep turns the one with the lowest rank."""
     fused: ClassVar[bool] = False
-    """Whether its `mixing_flops` run in a fused kernel on an accelerator."""
+    """Whether its `mixing_flops` run in a fused kernel on an accelerator, at any usual setting."""
     takes_key: bool = False
     """Whether, in training, it is called with a random `key=` for dropout of its own."""
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from based_jax.mixers.attention import Implementation
+from based_jax.mixers.attention import AttentionConfig, Implementation
 from based_jax.mixers.parts.filtered import empty_histories, filtered
 from based_jax.mixers.recurrent import RecurrentMixer
 from based_jax.nn import checks, softmax
@@ -51,6 +51,13 @@ class CanonAttention(RecurrentMixer[tuple], kind="canon_attention", config=Canon
     @classmethod
     def state_key_for(cls, config: CanonAttentionConfig) -> str:
         return "window" if config.window else "kv_heads"
+
+    @classmethod
+    def inherited_settings(cls, old: Any) -> dict[str, Any]:
+        if not isinstance(old, AttentionConfig):
+            return super().inherited_settings(old)
+        base = old.rotary_base if old.rotary_fraction else None
+        return {"heads": old.heads, "kv_heads": old.kv_heads, "rotary_base": base}
 
     def make_layers(self, config: CanonAttentionConfig, parts: Parts) -> None:
         self.config, self.kv_heads = config, config.kv_heads or config.heads

@@ -13,7 +13,7 @@ from based_jax.mixers.parts.kernel_choice import KernelChoice, kernel_options
 from based_jax.mixers.recurrent import RecurrentMixer
 from based_jax.mixers.scalar_decay import Memory
 from based_jax.nn import checks
-from based_jax.nn.layers import merge_heads, parameter, scaled, split_heads, step_bias
+from based_jax.nn.layers import head_decays, merge_heads, parameter, scaled, split_heads
 from based_jax.nn.linear import linear_recurrence
 from based_jax.nn.parts import Parts
 from pallas_kernels.errors import UserError
@@ -91,9 +91,8 @@ class Mamba2(RecurrentMixer[Memory], kind="mamba2", config=Mamba2Config):
         sizes = (*[config.groups * config.state_dim] * 2, channels)
         self.query, self.key, self.value = map(project, sizes)
         self.convs = nnx.List([parts.conv(n, config.taps, bias=config.conv_bias) for n in sizes])
-        self.step, self.step_bias = project(heads), step_bias(parts.rngs, heads)
-        rate = jax.random.uniform(parts.rngs.params(), (heads,), jnp.float32, 1, 16)
-        self.log_rate = parameter(jnp.log(rate), decayed=False)
+        self.step = project(heads)
+        self.step_bias, self.log_rate = head_decays(parts.rngs, heads)
         self.skip = parameter(jnp.ones(heads), decayed=False)
         self.gate = project(channels)
         if config.output_norm != "none":

@@ -7,17 +7,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from based_jax.mixers.attention import AttentionConfig
 from based_jax.mixers.parts.filtered import empty_histories, filtered
 from based_jax.mixers.parts.kernel_choice import KernelChoice, kernel_options
 from based_jax.mixers.recurrent import RecurrentMixer
 from based_jax.nn import checks
-from based_jax.nn.layers import (
-    RMSNorm,
-    merge_heads,
-    parameter,
-    split_heads,
-    step_bias,
-)
+from based_jax.nn.layers import RMSNorm, head_decays, merge_heads, split_heads
 from based_jax.nn.linear import linear_recurrence
 from based_jax.nn.parts import Parts
 
@@ -82,7 +77,7 @@ class ScalarDecay(RecurrentMixer[Memory], kind="scalar_decay", config=ScalarDeca
 
     @classmethod
     def inherited_settings(cls, old: Any) -> dict[str, Any]:
-        width = getattr(old, "head_dim", None)
+        width = old.head_dim if isinstance(old, AttentionConfig) else None
         return super().inherited_settings(old) | ({"value_dim": width} if width else {})
 
     @property
@@ -98,9 +93,8 @@ class ScalarDecay(RecurrentMixer[Memory], kind="scalar_decay", config=ScalarDeca
         sizes = keys, self.writes * keys, self.writes * inner
         self.query, self.key, self.value = map(parts.project, sizes)
         self.convs = nnx.List([parts.conv(size, config.taps) for size in sizes])
-        self.step, self.step_bias = parts.project(heads), step_bias(parts.rngs, heads)
-        rate = jax.random.uniform(parts.rngs.params(), (heads,), jnp.float32, 1, 16)
-        self.log_rate = parameter(jnp.log(rate), decayed=False)
+        self.step = parts.project(heads)
+        self.step_bias, self.log_rate = head_decays(parts.rngs, heads)
         self.gate, self.norm = parts.project(inner), RMSNorm(self.value_dim, config.norm_epsilon)
         self.out = parts.output(inner)
 

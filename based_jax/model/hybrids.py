@@ -15,7 +15,7 @@ from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import LanguageModel
 from based_jax.model.weights import Blueprint, Weights, weights_of
 from based_jax.model.widths import narrow_first_weights
-from based_jax.nn import kinds
+from based_jax.nn.layers import Dense
 from based_jax.nn.settings import default_of
 from based_jax.system import terminal
 from pallas_kernels.errors import UserError
@@ -56,14 +56,16 @@ def replaced(
     config = replaced_config(model.config, replacements)
     weights, changes = weights_of(model), collections.defaultdict(list)
     for index in replacements:
-        parts = stack.parts_at(config, index, rngs)
-        block = kinds.class_for(parts.layer.block)(parts.layer.block, parts)
+        block = stack.make_block(config, index, rngs)
         old, new = (getattr(one, "mixer", None) for one in (model.blocks[index], block))
         if old is None or new is None:
             raise UserError(f"the block of layer {index} has no attribute `mixer` to replace")
         # A layer that had no mixer had no norm before it either.
         for name, weight in weights_of(block).items():
             weights.setdefault(f"blocks.{index}.{name}", weight)
+        for _, layer in nnx.iter_modules(new):
+            if isinstance(layer, Dense):
+                layer.kernel[...] *= config.init_scale
         narrow_first_weights(new, config)
         kept, fresh = weights_of(old), weights_of(new)
         if isinstance(old, Attention):

@@ -13,6 +13,7 @@ from based_jax.model.language_model import LanguageModel
 from based_jax.model.weights import Blueprint, Weights, matching
 from based_jax.nn import checks
 from based_jax.nn.layers import Dense, precision_for
+from based_jax.nn.variables import name_of
 from pallas_kernels.errors import UserError
 
 SIDES = "lora_a", "lora_b"
@@ -81,11 +82,11 @@ class Adapted(Blueprint):
 
     def build_apart(self, weights: Mapping[str, Any]) -> LanguageModel:
         """The same function, for training. No gradient the size of a `Dense` is then formed."""
-        nodes = {".".join(map(str, (*path, "kernel"))): n for path, n in nnx.iter_graph(self.model)}
+        nodes = {name_of((*path, "kernel")): n for path, n in nnx.iter_graph(self.model)}
         apart = [name for name in self.targets if type(nodes.get(name)) is Dense]
         model = self._filled(self._merged(weights, [n for n in self.targets if n not in apart]))
         for path, dense in list(nnx.iter_graph(model)) if apart else ():
-            if (name := ".".join(map(str, (*path, "kernel")))) in apart:
+            if (name := name_of((*path, "kernel"))) in apart:
                 dense.__class__ = _DenseWithAdapter
                 dense.a = nnx.Param(weights[f"{name}.lora_a"])
                 dense.b = nnx.Param(self._scale * weights[f"{name}.lora_b"])

@@ -25,9 +25,13 @@ def parts_at(config: ModelConfig, index: int, rngs: nnx.Rngs) -> LayerParts:
     return LayerParts(config.width, config.dtype, std, rngs, index, len(names), layer, config)
 
 
+def make_block(config: ModelConfig, index: int, rngs: nnx.Rngs) -> Block:
+    parts = parts_at(config, index, rngs)
+    return kinds.class_for(parts.layer.block)(parts.layer.block, parts)
+
+
 def make_blocks(config: ModelConfig, rngs: nnx.Rngs) -> nnx.List:
-    every = (parts_at(config, index, rngs) for index in range(len(config.layer_names)))
-    return nnx.List([kinds.class_for(p.layer.block)(p.layer.block, p) for p in every])
+    return nnx.List([make_block(config, index, rngs) for index in range(len(config.layer_names))])
 
 
 def make_final_norm(config: ModelConfig, rngs: nnx.Rngs) -> Any:

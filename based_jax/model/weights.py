@@ -13,7 +13,7 @@ from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import LanguageModel, State
 from based_jax.nn.axes import partition
 from based_jax.nn.layers import Dense
-from based_jax.nn.variables import is_sown, without_arrays
+from based_jax.nn.variables import is_sown, name_of, without_arrays
 from based_jax.system.memory import tree_bytes
 from pallas_kernels.errors import UserError
 
@@ -24,7 +24,7 @@ def variables_of(module: nnx.Module) -> dict[str, nnx.Variable]:
     """Every stored array with its metadata, under a name such as `blocks.0.mixer.query.kernel`."""
     flat = nnx.to_flat_state(nnx.state(module))
     return {
-        ".".join(map(str, path)): leaf if isinstance(leaf, nnx.Variable) else nnx.Variable(leaf)
+        name_of(path): leaf if isinstance(leaf, nnx.Variable) else nnx.Variable(leaf)
         for path, leaf in flat
         if not is_sown(leaf)
     }
@@ -102,7 +102,7 @@ class Blueprint:
         """The names of the matrices that multiply activations inside the blocks."""
         nodes, learned = nnx.iter_graph(self.model), set(self.learned)
         paths = (path for path, node in nodes if isinstance(node, Dense | nnx.Linear))
-        return [name for p in paths if (name := ".".join(map(str, (*p, "kernel")))) in learned]
+        return [name for p in paths if (name := name_of((*p, "kernel"))) in learned]
 
     @property
     def parameters(self) -> int:
@@ -153,7 +153,7 @@ class Blueprint:
         graph, state = nnx.split(self.model)
         filled = []
         for path, leaf in nnx.to_flat_state(state):
-            name = ".".join(map(str, path))
+            name = name_of(path)
             value = as_kind_of(self.variables[name].get_value(), weights[name])
             filled.append((path, leaf.replace(value) if isinstance(leaf, nnx.Variable) else value))
         return nnx.merge(graph, nnx.from_flat_state(filled))
@@ -190,5 +190,5 @@ def _checked(model: LanguageModel) -> LanguageModel:
 def _outline(model: LanguageModel) -> list[tuple[str, Any]]:
     """Each module's class and each array's shape. A notebook may have defined a class again."""
     modules = ((path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module))
-    kinds = [(".".join(map(str, path)), type(node).__qualname__) for path, node in modules]
+    kinds = [(name_of(path), type(node).__qualname__) for path, node in modules]
     return sorted(kinds + [(name, str(x.shape)) for name, x in weights_of(model).items()])

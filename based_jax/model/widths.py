@@ -14,6 +14,7 @@ from based_jax.mixers import AttentionConfig, ParallelConfig
 from based_jax.model.config import ModelConfig
 from based_jax.nn.layers import Dense
 from based_jax.nn.variables import by_path, name_of
+from pallas_kernels.errors import UserError
 
 _GROWING = "embed", "heads", "hidden"
 _HEADS = "heads", "kv_heads", "key_heads"
@@ -50,9 +51,13 @@ def widened(model: ModelConfig, width: int) -> ModelConfig:
             return dataclasses.replace(mixer, mixers=inner)
         sizes = {key: getattr(mixer, key, None) for key in (*_HEADS, "channels")}
         changes = {key: scaled(size) for key, size in sizes.items() if size}
-        if any(
-            (sizes[key] or 0) * width % model.width for key in _HEADS
-        ):  # The heads widen instead.
+        if any((sizes[key] or 0) * width % model.width for key in _HEADS):
+            if any(getattr(mixer, key, None) for key in ("head_dim", "value_dim")):
+                raise UserError(
+                    f"at width {width}, heads of a set size cannot grow in number with the model; "
+                    f"choose a width that is a multiple of {model.width}"
+                )
+            # The heads widen instead.
             changes = {key: size for key, size in changes.items() if key not in _HEADS}
         elif isinstance(mixer, AttentionConfig):
             changes["head_dim"] = mixer.head_dim or model.width // mixer.heads

@@ -52,6 +52,20 @@ def step_bias(rngs: nnx.Rngs, size: int) -> nnx.Param:
     return parameter(jnp.log(jnp.expm1(step)), decayed=False)
 
 
+def head_decays(rngs: nnx.Rngs, heads: int) -> tuple[nnx.Param, nnx.Param]:
+    """Mamba-2's step biases and log rates. A head remembers about 1 / (step · rate) tokens.
+
+    Half of the draws remember a dozen tokens or fewer, and such a head may never learn to recall.
+    A lone head has no other to make up for it, so it starts with a memory of 100.
+    """
+    bias = step_bias(rngs, heads)
+    rate = jax.random.uniform(rngs.params(), (heads,), jnp.float32, 1, 16)
+    if heads == 1:
+        bias = parameter(jnp.log(jnp.expm1(jnp.full(1, 0.01, jnp.float32))), decayed=False)
+        rate = jnp.ones_like(rate)
+    return bias, parameter(jnp.log(rate), decayed=False)
+
+
 def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float = INIT_STD) -> jax.Array:
     return std * jax.random.normal(rngs.params(), shape, jnp.float32)
 

@@ -195,3 +195,9 @@ def test_a_mistake_is_refused_before_any_training(options, words, tmp_path):
     with pytest.raises(UserError, match=words):
         based_jax.sweep("mqar", tmp_path / "sweep", **options)
     assert not (tmp_path / "sweep").exists()
+
+
+def test_heads_that_can_neither_multiply_nor_widen_are_refused():
+    fixed = ["model.layers=[attention]", "model.mixers.attention={heads: 2, head_dim: 32}"]
+    with pytest.raises(ValueError, match="a multiple of 64"):
+        widened(based_jax.load_config("tiny", fixed).model, 80)
