@@ -17,10 +17,11 @@ from based_jax.data.sources import open_source
 from based_jax.nn import Affects
 from based_jax.runs import kernel_choices, migrations
 from based_jax.runs.identity import Record, Work, with_stored_defaults
-from based_jax.runs.rows import read_rows
+from based_jax.runs.rows import RowFolder, read_rows
 from based_jax.runs.run_folder import RunFolder
 from based_jax.runs.workdir import Workdir
 from based_jax.sweeps import runner
+from based_jax.sweeps.ledger import Ledger
 from pallas_kernels import choose_taylor
 from pallas_kernels.core import chips, settings
 from pallas_kernels.errors import UserError
@@ -214,3 +215,19 @@ def test_a_stored_taylor_layer_keeps_its_decays_and_others_keep_their_identity()
         assert not list(record.other_settings(Work(one), Affects.TRAINING))
     export = migrations.export({"format_version": 1, "model": stored(wanted[0])["model"]})
     assert export["model"]["mixers"]["taylor"]["decay_step"] == 1
+
+
+def test_a_new_point_in_an_old_sweep_never_takes_a_default_that_was_wrong(tmp_path):
+    def config(*settings):
+        taylor = "model.mixers.taylor.heads=2", "model.mixers.taylor.decay=true"
+        return based_jax.load_config("tiny", [*taylor, *settings])
+
+    fields = to_fields(config("train.seed=0", "data.seed=0"))
+    del fields["model"]["mixers"]["taylor"]["decay_step"]
+    row = read_rows(epath.Path("sweep/rows.jsonl"))[0] | {"format_version": 1, "config": fields}
+    RowFolder(epath.Path(tmp_path, "rows")).write("old", row)
+    ledger = Ledger(epath.Path(tmp_path), [config()])
+    assert ledger.settled(config()).model.mixers["taylor"].decay_step == 1
+    with pytest.raises(UserError, match=r"default model.mixers.taylor.decay_step=1.0, which"):
+        ledger.settled(config("model.width=32"))
+    assert ledger.settled(config("model.width=32", "model.mixers.taylor.decay_step=1"))

@@ -144,13 +144,11 @@ def with_stored_defaults(config: C, records: Sequence[Record]) -> C:
     return with_settings(type(config), to_fields(config), overrides) if overrides else config
 
 
-def earlier_defaults(
-    config: Any, records: Sequence[Record], least: Affects = Affects.NOTHING
-) -> list[str]:
+def earlier_defaults(config: Any, records: Sequence[Record]) -> list[str]:
     """As overrides: the keys that `config` leaves to a default, which was another in `records`."""
     overrides = []
-    for key, (value, default, level, owner) in Work(config).settings.items():
-        if value != default or owner is None or level < least:
+    for key, (value, default, _, owner) in Work(config).settings.items():
+        if value != default or owner is None:
             continue
         users = [record for record in records if record.uses(key)]
         stored = [record.values[key] for record in users if record.had_by_default(key, owner)]

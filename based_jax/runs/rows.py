@@ -47,7 +47,7 @@ class RowFolder:
 
 
 def name_of(config: dict[str, Any]) -> str:
-    """For a new row's file and its run's folder. Neither is ever looked up by it."""
+    """For a new row's file and its run's folder. Only `adopt` tells runs apart by it."""
     text = json.dumps(storage.finite(config), sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 

@@ -22,7 +22,8 @@ class Result(NamedTuple):
 
     Attributes:
         rows: one for each reported seed, whether or not it diverged.
-        chose_rate: of several seeds, those on which the learning rates were compared.
+        chose_rate: of several seeds, those on which the learning rates were compared. It is the
+            tuning seed while that is all that has run.
     """
 
     rows: list[Row]
@@ -53,7 +54,8 @@ def results(rows: Iterable[Row]) -> list[Result]:
     for group in by_point(rows):
         seeds = _reported(group)
         compared = {row["seed"] for row in group if row not in seeds} & {r["seed"] for r in seeds}
-        found.append(Result(seeds, frozenset(compared if len(seeds) > 1 else ())))
+        standing_in = {row["seed"] for row in seeds if row.get("tuning")}
+        found.append(Result(seeds, frozenset(compared if len(seeds) > 1 else standing_in)))
     return found
 
 

@@ -88,12 +88,13 @@ class Ledger:
     def settled(self, config: Config) -> Config:
         """With all that is left open as the sweep was begun, or else as it stands now."""
         records = [entry.record for entry in (*self._all_rows(), *self._unfinished)]
-        if (kept := earlier_defaults(config, records, Affects.SCORES)) and hosts.is_first():
-            terminal.warn(
-                f"this sweep began with the default {', '.join(kept)}, and all its points keep "
-                "that, so that they stay comparable. For today's default, use a new --workdir."
-            )
         settled = contents.settled(config, records, shared=True)
+        kept = [key for key in earlier_defaults(config, records) if self._was_wrong(config, key)]
+        if kept and not any(_is_run_of(settled, record) for record in records):
+            raise UserError(
+                f"this sweep began with the default {', '.join(kept)}, which has since been "
+                "corrected; use a new --workdir, or set that to compare with its old points"
+            )
         self._pinned |= _steps(settled) - _steps(config)
         return settled
 
@@ -146,6 +147,12 @@ class Ledger:
             return open_data(config)
         tokenizer = self._as_begun(config.data.tokenizer)
         return open_data(config, start.as_first_weights_read(tokenizer, config))
+
+    def _was_wrong(self, config: Config, default: str) -> bool:
+        """Whether a new point would give a wrong result under that earlier default."""
+        if default.startswith("data.start_token"):
+            return bool(self._tokenizer(config.data.tokenizer).opening_for(""))
+        return default.startswith("model.")
 
     def _keep(self, name: str, row: Row) -> None:
         self._rows[row["learning_rate"], row["seed"]][name] = _Entry(name, _record(row), row)
@@ -262,6 +269,11 @@ class Ledger:
             f"{what} changed since the sweep began, so old and new scores cannot be compared; "
             f"undo that, or use a new --workdir{again}"
         )
+
+
+def _is_run_of(point: Config, record: Record) -> bool:
+    trial = record.values["optimizer.learning_rate"], record.values["train.seed"]
+    return not any(record.other_settings(Work(with_trial(point, *trial)), Affects.TRAINING))
 
 
 def _record(row: Row) -> Record:

@@ -307,7 +307,6 @@ class Sweep:
             "parameters": trainer.blueprint.parameters,
             "state_bytes": sum(trainer.blueprint.state_bytes(data.longest_test)),
             "state_length": data.longest_test,
-            "fingerprints": data.fingerprints,
             "run": folder.path.name,
             **Work(config, progress.job.contents).record(),
         }

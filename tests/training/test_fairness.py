@@ -185,6 +185,7 @@ def test_a_tuning_seed_at_its_cap_does_not_mark_the_point():
     scores = {"point": {}, "learning_rate": 1, "validation": {"accuracy": 0.5, "loss": 1}}
     tuning = scores | {"seed": 0, "ended": "cap", "tuning": True}
     assert summary.marked([tuning])[0]["capped"]
+    assert summary.results([tuning])[0].chose_rate == {0}
     assert not summary.marked([tuning, scores | {"seed": 1, "ended": "levelled"}])[0]["capped"]
 
 
