@@ -1,8 +1,11 @@
 """A whole comparison in one call."""
 
 import contextlib
+import functools
+import hashlib
 import json
 import os
+import pathlib
 import re
 import shlex
 import sys
@@ -13,6 +16,7 @@ import jax
 from etils import epath
 from tqdm import tqdm
 
+import pallas_kernels
 from based_jax.comparison import contenders, facts, page, suite, tables, verdicts
 from based_jax.comparison.contenders import BASELINES, Contender, Part
 from based_jax.comparison.jobs import FACTORS, Job
@@ -100,12 +104,18 @@ def compare(
         mine = contenders.contender(own, around, frame)
         field = _named_apart([mine, *(contenders.baseline(one, frame) for one in listed(against))])
         stem = _stem(mine.name)
+        if not re.fullmatch(
+            r"[\w ]+", layer := f"{own} {around}"
+        ):  # A stem drops modules and signs.
+            stem += f"-{name_of({'layer': layer})[:6]}"
         names = f"{stem}.html", f"{stem}.json", f"{stem}.{ROWS}"
         Workdir(folder).check_free(*names, *map(_stem, abilities))
 
         jobs, places = [], []
         for task, ability in abilities.items():
-            borrowed = [str(_kept_baselines(task)), *as_paths(baselines)]
+            borrowed = [*as_paths(baselines)]
+            if (kept := _kept_baselines(task)).is_dir():
+                borrowed.insert(0, str(kept))
             for index, one in enumerate(field):
                 states = one.other_states if task == STATE_TASK else ()
                 first = suite.config_for(task, ability, one.config, overrides)
@@ -174,11 +184,15 @@ def _stem(name: str) -> str:
 
 
 def _kept_baselines(task: str) -> epath.Path:
-    """Rows that any comparison on this machine may use."""
-    (folder := storage.resolve(cache_folder()) / "baselines" / _stem(task)).mkdir(
-        parents=True, exist_ok=True
-    )
-    return folder
+    """Rows that any comparison on this machine may use, until the library's code changes."""
+    return storage.resolve(cache_folder()) / "baselines" / _library_digest() / _stem(task)
+
+
+@functools.cache
+def _library_digest() -> str:
+    packages = pathlib.Path(__file__).parents[1], pathlib.Path(pallas_kernels.__file__).parent
+    files = sorted(file for package in packages for file in package.rglob("*.py"))
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 
 def _described(name: str, title: str, config: Config) -> dict[str, Any]:
