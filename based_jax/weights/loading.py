@@ -187,10 +187,14 @@ def model_config(source: Source, check_head: bool = True) -> ModelConfig:
         return RunFolder(files.folder).read_config().model.with_kernels("auto")
     if "format" in files.config():
         return export.read(files)[0]
+    return _foreign(files, functools.cache(files.tensors), check_head)[1]
+
+
+def _foreign(files: CheckpointFiles, tensors: Any, check_head: bool) -> tuple[Any, ModelConfig]:
+    """Its family, and its config as far as the stored weights correct it."""
     family, config = catalogue.recognise(files.config(), files.source)
-    tensors = functools.cache(files.tensors)
     config = family.as_stored(config, tensors)
-    return family.with_own_head(config, tensors) if check_head else config
+    return family, family.with_own_head(config, tensors) if check_head else config
 
 
 def _is_run(files: CheckpointFiles) -> bool:
@@ -213,8 +217,7 @@ def _load_export(files: CheckpointFiles, dtype: ComputeType | None, mesh: Mesh) 
         said = files.source if files.on_hub else source_settings.read(files)
         origin = Origin(data=DataConfig(length=length), said=said)
         tensors = functools.cache(files.tensors)
-        family, config = catalogue.recognise(files.config(), files.source)
-        config = family.with_own_head(family.as_stored(config, tensors), tensors)
+        family, config = _foreign(files, tensors, check_head=True)
         blueprint = Blueprint(dataclasses.replace(config, dtype=dtype or config.dtype))
         weights = family.weights.read(tensors(), blueprint, files.source)
     wanted = blueprint.abstract(mesh)
