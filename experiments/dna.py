@@ -179,6 +179,8 @@ def fine_tune(row: Row, values: Flags, workdir: epath.Path) -> Row:
         return labels | {"split": "none, since its pretraining diverged"}
     suffix = f"-{row['seed']}" if row["seed"] else ""
     run, folder = workdir / "runs" / row["run"], workdir / f"classifier-{labels['preset']}{suffix}"
+    if not run.exists():
+        return labels | {"split": "none, since its row was adopted without its run"}
     config = classifier(run / "config.yaml", values, f"train.init_from={json.dumps(str(run))}")
     program.finished(based_jax.train(config, folder))
     split = "test" if (epath.Path(values.labelled) / "test").is_dir() else "validation"

@@ -135,7 +135,7 @@ def sweep_main(
 
 
 def fair(points: list[sweeps.Point], rates: Sequence[float], **options: Any) -> sweeps.Sweep:
-    """How every published sweep runs: three seeds, at the rate that a fourth has chosen."""
+    """How the published comparisons run: three seeds, at the rate that a fourth has chosen."""
     return sweeps.Sweep(points, rates, (1, 2, 3), fair=True, tuning_seed=0, **options)
 
 

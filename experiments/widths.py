@@ -6,6 +6,7 @@ flat, and one seed's noise would choose, so every rate gets every seed.
 
 import itertools
 import json
+import math
 import statistics
 
 from absl import flags
@@ -84,7 +85,9 @@ def by_width(rows: list[Row], values: flags.FlagValues, workdir: epath.Path) -> 
     """The best rate, and the size of the residual stream after the last layer at the last step."""
 
     def activation(row: Row) -> float:
-        lines = (workdir / "runs" / row["run"] / "metrics.jsonl").read_text().splitlines()
+        if not (metrics := workdir / "runs" / row["run"] / "metrics.jsonl").exists():
+            return math.nan  # An adopted row has no run.
+        lines = metrics.read_text().splitlines()
         return json.loads(lines[-1])[f"blocks.{len(row['layers']) - 1}.activation"]
 
     found, losses = [], curves(rows)

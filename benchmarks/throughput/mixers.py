@@ -19,6 +19,7 @@ HEAD_DIM, DECODE_BATCH = 64, 8
 def configs(width: int, length: int) -> list[Any]:
     """Every mixer at its defaults, with heads 64 wide."""
     kinds = [getattr(mixers, name) for name in mixers.__all__ if name.endswith("Config")]
+    kinds.remove(mixers.NoMixerConfig)
     fitted = {"heads": width // HEAD_DIM, "filter_length": length + DECODE_STEPS}
     return [
         kind(**{name: value for name, value in fitted.items() if hasattr(kind, name)})
