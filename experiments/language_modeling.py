@@ -42,6 +42,7 @@ class Scale(NamedTuple):
     vocab_size: int | None
     seed: int = 0
     feature_dim: int = 16
+    other_dims: Sequence[int] = (8, 24)
     rates: Sequence[float] = ()
     indents: Sequence[int] = ()
     threshold: int | None = None
@@ -70,6 +71,7 @@ SCALES = {
         (16, 64),
         1024,
         feature_dim=13,  # At the paper's 16, BASED would have a third more state than Mamba.
+        other_dims=[],  # The frontier measures those, for less.
         rates=[4e-3, 8e-3, 16e-3],
         indents=[2, 4, 8, 3, 7, 11],
         threshold=1000,
@@ -187,7 +189,7 @@ def ablations(model: ModelConfig, scale: Scale) -> dict[str, ModelConfig]:
         "no convolution": without(ours, {"conv"}, ["window", "taylor"]),
         "Taylor alone": without(ours, {"window", "conv"}, ["taylor"]),
         "no decay": based(model, scale, decay=False),
-        **{f"d' = {dim}": based(model, scale, feature_dim=dim) for dim in (8, 24)},
+        **{f"d' = {dim}": based(model, scale, feature_dim=dim) for dim in scale.other_dims},
         f"window {wider}": based(model, scale, window=wider),
     }
     return {name: evened(model, scale, variant) for name, variant in variants.items()}

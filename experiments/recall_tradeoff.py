@@ -8,7 +8,7 @@ import numpy as np
 from etils import epath
 
 from based_jax import mixers, plots, sweeps, tasks, theory
-from experiments import equal_state, program, recall
+from experiments import program, recall
 from experiments.program import Flags, Row
 
 
@@ -44,6 +44,11 @@ GRIDS = {
         h3=[64, 128, 256],
         hyena=[64, 128, 256],
     ),
+}
+NEWER_RULES = {
+    "smoke": [],
+    "laptop": ["scalar decay"],
+    "paper": ["scalar decay", "gated Taylor", "Gated DeltaNet", "GLA"],
 }
 # Mamba starts to learn soonest at the highest.
 RATES = 0.005, 0.01, 0.02
@@ -83,13 +88,9 @@ def plan(values: Flags, workdir: epath.Path) -> sweeps.Sweep:
     for width in grid.hyena:
         hyena = mixers.HyenaConfig(filter_length=recall.longest_test(scale))
         add("Hyena", width, None, {"hyena": hyena}, output_std=0.01)
-    for name in recall.gated_rules(scale):
+    for name in NEWER_RULES[scale]:
         points += [recall.matched(scale, name, dim) for dim in recall.RULE_TAYLOR_DIMS[scale]]
     if scale == "laptop":
-        # Without the MLP that it has there, scalar decay stalls on most seeds.
-        rules = equal_state.plan(values, workdir).points
-        (best,) = (point for point in rules if point.labels["model"] == "scalar decay")
-        points.append(best._replace(labels=best.labels | {"model": "scalar decay, with an MLP"}))
         return program.fair([patient(point) for point in points], RATES)
     return recall.sweep(scale, points)
 

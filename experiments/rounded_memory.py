@@ -1,12 +1,12 @@
-"""A recurrent mixer that carries a stated number of bits from one table to the next."""
+"""Mixers through which a stated number of bits pass: a recurrent one, and full attention."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from based_jax import RecurrentMixer, nn
+from based_jax import RecurrentMixer, mixers, nn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +57,7 @@ class RoundedMemory(RecurrentMixer[Memory], config=RoundedMemoryConfig):
             q, k, v = token
             sums, length = memory.sums + k[..., None] * v[:, :, None], memory.length + 1
             within = length[:, None, None, None] % self.config.period
-            carried = jnp.where(within, sums, self._rounded(sums))
+            carried = jnp.where(within, sums, rounded(sums, self.config.bits))
             return Memory(carried, length), (q[..., None] * sums).sum(axis=2)
 
         y, memory = nn.scan_tokens(step, memory, self._inputs(x), documents)
@@ -72,7 +72,7 @@ class RoundedMemory(RecurrentMixer[Memory], config=RoundedMemoryConfig):
         sums, outputs = self.empty_memory(len(x), None).sums, []
         for q, k, v in zip(*periods, strict=True):
             outputs.append(q @ sums + jnp.tril(q @ k.mT) @ v)
-            sums = self._rounded(sums + k.mT @ v)
+            sums = rounded(sums + k.mT @ v, self.config.bits)
         return self._output(jnp.concatenate(outputs, axis=2).swapaxes(1, 2), x)
 
     def _inputs(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -84,9 +84,31 @@ class RoundedMemory(RecurrentMixer[Memory], config=RoundedMemoryConfig):
     def _output(self, y: jax.Array, x: jax.Array) -> jax.Array:
         return self.out(y.reshape(*x.shape[:2], -1).astype(x.dtype))
 
-    def _rounded(self, sums: jax.Array) -> jax.Array:
-        """One of 2^bits levels, of which one is zero. Gradients see only the clipping."""
-        spacing, half = 2 ** (1 - self.config.bits / 2), 2 ** (self.config.bits - 1)
-        sums = sums.clip(-half * spacing, (half - 1) * spacing)
-        level = jax.lax.stop_gradient(jnp.round(sums / spacing) * spacing)
-        return level + (sums - jax.lax.stop_gradient(sums))
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RoundedReadConfig(mixers.AttentionConfig):
+    """Full attention that hands each token only a few numbers, of `bits` each."""
+
+    numbers: int = 4
+    bits: int = 2
+
+
+class RoundedRead(mixers.Attention, config=RoundedReadConfig):
+    config: RoundedReadConfig
+
+    def make_layers(self, config: Any, parts: nn.Parts) -> None:
+        super().make_layers(config, parts)
+        self.narrow = parts.project(config.numbers)
+        self.widen = parts.output(config.numbers)
+
+    def __call__(self, x: jax.Array, state: Any = None, **options: Any) -> tuple[jax.Array, Any]:
+        read, state = super().__call__(x, state, **options)
+        return self.widen(rounded(self.narrow(read), self.config.bits)), state
+
+
+def rounded(x: jax.Array, bits: int) -> jax.Array:
+    """One of 2^bits levels, of which one is zero. Gradients see only the clipping."""
+    spacing, half = 2 ** (1 - bits / 2), 2 ** (bits - 1)
+    x = x.clip(-half * spacing, (half - 1) * spacing)
+    level = jax.lax.stop_gradient(jnp.round(x / spacing) * spacing)
+    return level + (x - jax.lax.stop_gradient(x))

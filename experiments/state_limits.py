@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from etils import epath
 
-from based_jax import plots, theory
+from based_jax import plots, sweeps, theory
 from based_jax.sweeps import Point, Sweep
 from based_jax.tasks import Evaluation, PermutationComposition, Task, TwoSum
 from experiments import program
@@ -17,20 +17,21 @@ class Scale(NamedTuple):
     sizes: list[int]
     changes: list[str]
     rates: list[float]
-    seeds: list[int]
 
 
+_LEVEL = ["optimizer.kind=muon", "optimizer.schedule=wsd", "optimizer.final_fraction=0"]
+_LEVEL += ["train.steps=12_000", "train.min_steps=1500", "train.stop_gain=0.05"]
 SCALES = {
-    "smoke": Scale([4], ["model.width=8", "train.steps=2", "examples.test_count=4"], [1e-2], [0]),
-    "laptop": Scale([4, 8, 16], ["examples.test_count=256", "train.steps=1000"], [5e-3], [0, 1, 2]),
+    "smoke": Scale([4], ["model.width=8", "train.steps=2", "examples.test_count=4"], [1e-2]),
+    "laptop": Scale([16], [*_LEVEL, "examples.test_count=256"], [5e-3, 1e-2]),
     "paper": Scale(
         [16, 64, 256, 1024, 4096],
         ["model.width=64", "train.steps=30_000", "train.batch_size=128", "train.eval_every=1000"],
         [1e-3, 3e-3, 1e-2],
-        [0, 1, 2],
     ),
 }
 MIXERS = {"full": "attention", "linear": "linear", "log-linear": "log_linear", "sparse": "sparse"}
+NEEDED = "needed for exact answers"
 TITLES = {"evaluation": "Evaluation", "permutation": "Permutations", "two_sum": "2-Sum, M = 4n"}
 
 
@@ -54,7 +55,9 @@ def plan(values: Flags, workdir: epath.Path) -> Sweep:
         for task in tasks(size)
         for name, kind in MIXERS.items()
     ]
-    return Sweep(points[1::5] if values.scale == "smoke" else points, scale.rates, scale.seeds)
+    if values.scale == "smoke":
+        return Sweep(points[1::5], scale.rates)
+    return program.fair(points, scale.rates)
 
 
 def draw(rows: list[Row], workdir: epath.Path) -> None:
@@ -64,17 +67,28 @@ def draw(rows: list[Row], workdir: epath.Path) -> None:
             accuracy, state = panels[index::3]
             own = [row for row in rows if row["point"]["task"] == kind]
             sizes = sorted({row["point"]["size"] for row in own})
+            chance = [0.5 if kind == "two_sum" else 1 / size for size in sizes]
+            needed = [_exact_bits(tasks(size)[index]) for size in sizes]
+            accuracy.set_title(title)
+            if len(sizes) == 1:
+                results = {result.labels["mixer"]: result for result in sweeps.results(own)}
+                plots.draw_bars(accuracy, results)
+                accuracy.axvline(chance[0], linestyle=":", color="0.3", label="chance")
+                accuracy.set_xlim(0, 1.05)
+                plots.draw_bars(state, results, "state_bits")
+                state.axvline(needed[0], linestyle="--", color="0.3", label=NEEDED)
+                state.set(xlabel="measured state (bits)", xlim=(10, None))
+                plots.log_axis(state, "x")
+                continue
             for axes, y in (accuracy, "test_accuracy"), (state, "state_bits"):
                 plots.draw_curves(
                     axes, own, lambda r: r["point"]["mixer"], lambda r: r["point"]["size"], y
                 )
                 axes.set_xlabel("table size n")
                 plots.log_axis(axes, "x", sizes)
-            chance = [0.5 if kind == "two_sum" else 1 / size for size in sizes]
             accuracy.plot(sizes, chance, ":", color="0.3", label="chance")
-            accuracy.set(title=title, ylim=(0, 1.03))
-            needed = [_exact_bits(tasks(size)[index]) for size in sizes]
-            state.plot(sizes, needed, "_--", color="0.3", label="needed for exact answers")
+            accuracy.set_ylim(0, 1.03)
+            state.plot(sizes, needed, "_--", color="0.3", label=NEEDED)
             state.set_ylabel("measured state (bits)")
             plots.log_axis(state, "y")
 
