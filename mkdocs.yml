@@ -13,47 +13,10 @@ theme:
 markdown_extensions: [pymdownx.superfences, {toc: {permalink: true}}]
 nav:
   - index.md
-  - Guides:
-      - train-on-text.md
-      - baselines.md
-      - own-mixer.md
-      - own-block.md
-      - compare.md
-      - widths.md
-      - run-on-a-cluster.md
-      - start-from-pretrained.md
-      - chat.md
-      - linearize-a-model.md
-      - reuse.md
-  - Reference:
-      - reference/api.md
-      - reference/config.md
-      - reference/flags.md
-      - commands.md
-      - models.md
-      - data.md
-      - training.md
-      - recipes.md
-      - python.md
-      - checking.md
-      - sweeps.md
-      - evaluation.md
-      - scaling.md
-      - clusters.md
-      - pretrained.md
-      - linearizing.md
-      - contexts.md
-      - kernels.md
-      - gated-kernels.md
-      - choosing-kernels.md
-      - hierarchy.md
-      - dna.md
-      - architecture.md
-  - Results:
-      - findings.md
-      - papers.md
-      - recall.md
-      - hierarchy-trained.md
-      - language-modeling.md
-      - linearizing-results.md
-      - performance.md
+  - Train a model: [training.md, data.md, models.md, python.md, evaluation.md]
+  - Try an idea: [own-mixer.md, own-block.md, compare.md, sweeps.md]
+  - Go larger: [scaling.md, baselines.md]
+  - Pretrained models: [pretrained.md, linearizing.md]
+  - Take the parts: [kernels.md, reuse.md]
+  - Evidence: [findings.md, hierarchy.md, performance.md, status.md]
+  - Reference: [reference/api.md, reference/config.md, reference/flags.md, architecture.md]

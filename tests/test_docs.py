@@ -17,15 +17,15 @@ ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-def run_examples(page, folder):
+def run_examples(text, folder):
     names = {}
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert blocks
     for block in blocks:
         if file := re.match(r"# (\w+\.py)\n", block):
             (folder / file[1]).write_text(block)
         else:
-            exec(compile(block, page.name, "exec"), names)
+            exec(compile(block, "the manual", "exec"), names)
 
 
 @pytest.mark.parametrize(
@@ -36,10 +36,8 @@ def run_examples(page, folder):
         pytest.param("sweeps.md", marks=pytest.mark.slow),
         "hierarchy.md",
         pytest.param("python.md", marks=pytest.mark.slow),
-        pytest.param("contexts.md", marks=pytest.mark.slow),
-        pytest.param("checking.md", marks=pytest.mark.slow),
         pytest.param("reuse.md", marks=pytest.mark.slow),
-        "gated-kernels.md",
+        "kernels.md",
         pytest.param("own-block.md", marks=pytest.mark.slow),
         pytest.param("own-mixer.md", marks=pytest.mark.sharded),
         pytest.param("reuse.md", marks=pytest.mark.sharded, id="on eight devices"),
@@ -48,7 +46,7 @@ def run_examples(page, folder):
 def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(tmp_path)
-    run_examples(ROOT / "docs" / name, tmp_path)
+    run_examples((ROOT / "docs" / name).read_text(), tmp_path)
 
 
 def commands(text):
@@ -65,20 +63,20 @@ SMALLER = {
 
 
 @pytest.mark.parametrize(
-    "name",
+    "name, section",
     [
-        pytest.param("train-on-text.md", marks=pytest.mark.slow),
-        pytest.param("start-from-pretrained.md", marks=pytest.mark.slow),
-        pytest.param("chat.md", marks=pytest.mark.slow),
-        pytest.param("linearize-a-model.md", marks=pytest.mark.slow),
-        pytest.param("run-on-a-cluster.md", marks=pytest.mark.sharded),
+        pytest.param("training.md", "Train on your text", marks=pytest.mark.slow),
+        pytest.param("pretrained.md", "Fine-tune on your text", marks=pytest.mark.slow),
+        pytest.param("pretrained.md", "Fine-tune on conversations", marks=pytest.mark.slow),
+        pytest.param("linearizing.md", "Linearise a model", marks=pytest.mark.slow),
+        pytest.param("scaling.md", "Try it on your laptop", marks=pytest.mark.sharded),
     ],
 )
-def test_a_guides_commands_run(name, llama, tmp_path, monkeypatch):  # noqa: F811
+def test_a_guides_commands_run(name, section, llama, tmp_path, monkeypatch):  # noqa: F811
     """With a tiny model in place of the hub's, and a few steps."""
     monkeypatch.chdir(tmp_path)
     shutil.copy(write_text(tmp_path).rename("train.txt"), "valid.txt")
-    text = (ROOT / "docs" / name).read_text()
+    text = (ROOT / "docs" / name).read_text().split(f"\n## {section}\n")[1].split("\n## ")[0]
     text = text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(GOLDEN / "released" / "llama3"))
     text = text.replace("HuggingFaceTB/SmolLM2-135M", str(llama))
     for record in re.findall(r"```json\n(.*?)```", text, re.DOTALL):
@@ -88,7 +86,7 @@ def test_a_guides_commands_run(name, llama, tmp_path, monkeypatch):  # noqa: F81
     for args in commands(text):
         assert based(*args, *SMALLER.get(args[0], "").split()).get("finished", True)
     if "```python" in text:
-        run_examples(ROOT / "docs" / name, tmp_path)
+        run_examples(text, tmp_path)
 
 
 def test_every_command_in_the_manual_has_real_flags():

@@ -97,7 +97,7 @@ _PARTS = {"canon": blocks.CanonConfig, "swiglu": blocks.SwiGLUConfig}
 def _config() -> Iterator[str]:
     yield "# Config keys"
     yield (
-        "A [config](../commands.md#configs) has the sections below. Set a key in its YAML file, or "
+        "A [config](../index.md#configs) has the sections below. Set a key in its YAML file, or "
         "on the command line as in `--set train.steps=100`. A default of `null` means unset."
     )
     for name, hint in typing.get_type_hints(Config).items():
@@ -152,7 +152,7 @@ def _default(field: dataclasses.Field) -> str:
 
 def _flags() -> Iterator[str]:
     yield "# Flags"
-    yield "Every command also takes `--json`, and [absl's usual forms](../commands.md#flags)."
+    yield "Every command also takes `--json`, and [absl's usual forms](../index.md#commands)."
     for command, (module, summary) in COMMANDS.items():
         values = flags.FlagValues()
         importlib.import_module(f"based_jax.cli.{module}").define_flags(values)

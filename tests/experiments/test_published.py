@@ -38,9 +38,8 @@ def assert_says(page, *phrases):
 
 
 def test_each_point_has_three_seeds_that_chose_nothing_and_few_are_in_doubt():
-    names = (
-        "recall_tradeoff feature_maps equal_state language_modeling dna hierarchy rounded_tables"
-    )
+    names = "recall_tradeoff feature_maps equal_state language_modeling dna hierarchy"
+    names += " rounded_tables state_limits narrow_reads"
     results = [result for name in names.split() for result in sweeps.results(published(name))]
     assert all(len(result.rows) >= 3 and not result.chose_rate for result in results)
     doubtful = [one for one in results if one.rows[0].get("capped") or one.rows[0].get("at_edge")]
@@ -52,12 +51,12 @@ def test_the_frontier():
         results = sweeps.results(published("recall_tradeoff"))
         return [one.spread("test_accuracy") for one in results if one.labels["model"] == model]
 
-    based, mamba = map(curve, ["BASED, no window", "Mamba"])
+    based, mamba, scalar = map(curve, ["BASED, no window", "Mamba", "scalar decay"])
     assert all(ours[1] > theirs[2] for ours, theirs in zip(based, mamba, strict=True))
     cell = "{:.0%} ({:.0%} to {:.0%})".format
     assert_says(
-        "docs/recall.md",
-        *(" | ".join(cell(*spread) for spread in one) for one in (based, mamba)),
+        "docs/findings.md",
+        *(" | ".join(cell(*spread) for spread in one) for one in (based, mamba, scalar)),
         f"H3 levels off at {share('recall_tradeoff', model='H3')}",
         f"Hyena, at {share('recall_tradeoff', model='Hyena')}",
     )
@@ -69,7 +68,7 @@ def test_feature_maps_and_update_rules():
 
     taylor = gets("Taylor, d' = 6")
     assert_says(
-        "docs/recall.md",
+        "docs/findings.md",
         f"It gets {taylor}, against",
         *(f"{gets(name)} for {name}" for name in ("PosELU", "Square")),
         *(f"{name} {share('equal_state', model=name)}" for name in NEXT_BEST),
@@ -81,19 +80,20 @@ def test_feature_maps_and_update_rules():
 
 def test_table_1(tmp_path):
     language_modeling.draw(published("language_modeling"), epath.Path(tmp_path))
-    table = (tmp_path / "table1.md").read_text().splitlines()[2:]
-    assert_says("docs/language-modeling.md", *(" | ".join(x.split(" | ")[:6]) for x in table))
+    for name in "table1.md", "table6.md":
+        table = (tmp_path / name).read_text().splitlines()[2:]
+        assert_says("docs/findings.md", *(" | ".join(x.split(" | ")[:6]) for x in table))
 
     def gap(score):
-        pair = (point("language_modeling", model=m) for m in ("BASED", "Transformer++"))
+        pair = (point("language_modeling", table=1, model=m) for m in ("BASED", "Transformer++"))
         return np.subtract(*(np.log(one.scores(score)).mean() for one in pair))
 
     slice_share = published("language_modeling")[0]["test"]["slice_share"]
     part = slice_share * gap("test_slice_perplexity") / gap("test_perplexity")
     ratio = np.exp(gap("test_slice_perplexity"))
-    based, mamba = (point("language_modeling", model=m) for m in ("BASED", "Mamba"))
+    based, mamba = (point("language_modeling", table=1, model=m) for m in ("BASED", "Mamba"))
     assert max(based.scores("test_slice_perplexity")) < min(mamba.scores("test_slice_perplexity"))
-    assert_says("docs/language-modeling.md", f"{part:.0%} of the gap", f"{ratio:.1f} times the")
+    assert_says("docs/findings.md", f"{part:.0%} of the gap", f"{ratio:.1f} times the")
     assert_says("docs/findings.md", f"{part:.0%} of its lead")
 
 
@@ -101,15 +101,20 @@ def test_the_hierarchy():
     small = point("hierarchy", question="stand-ins", layout="RRR")
     _, least, most = small.spread("test_sets.0.by_step.2")
 
-    def gets(mixer, task="evaluation"):
-        return share("state_limits", task=task, mixer=mixer, size=16)
+    def row(mixer):
+        tasks = "evaluation", "permutation", "two_sum"
+        cells = (share("state_limits", task=task, mixer=mixer) for task in tasks)
+        return " | ".join([mixer.capitalize(), *cells])
+
+    def two_hops(state, size):
+        return share("narrow_reads", "test_sets.0.by_step.1", model=f"FRR, {state} state", size=size)
 
     assert_says(
-        "docs/hierarchy-trained.md",
+        "docs/hierarchy.md",
         f"between {least:.0%} and {most:.0%}",
-        f"{gets('linear')} for linear attention, {gets('sparse')} for sparse",
-        f"{gets('log-linear')} for log-linear",
-        f"only {gets('full', 'two_sum')} at n = 16",
+        *map(row, ["full", "linear", "log-linear", "sparse"]),
+        f"with {two_hops('small', 4)} and {two_hops('small', 8)}",
+        f"get {two_hops('large', 8)} on the larger",
     )
 
 
@@ -122,7 +127,7 @@ def test_rounded_tables():
         assert (least > 0.99) == (bits > 1.9 * theory.table_bits(task))
         means.append(f"{mean:.0%}")
     phrases = f"{means[1]} on evaluation and {means[6]} on", f"gets {means[2]} and {means[7]},"
-    assert_says("docs/hierarchy-trained.md", *phrases)
+    assert_says("docs/hierarchy.md", *phrases)
 
 
 def test_dna():
@@ -134,23 +139,31 @@ def test_dna():
         perplexity = "{:.3f} ({:.3f} to {:.3f})".format(*result.spread("test_perplexity"))
         accuracy = f"{np.mean(right):.1f} ({min(right):.1f} to {max(right):.1f})"
         phrases.append(f"{result.rows[0]['parameters']:,} | {perplexity} | {accuracy} |")
-    assert_says("docs/dna.md", *phrases)
+    assert_says("docs/findings.md", *phrases)
 
 
 def test_the_linearised_model():
-    found = {row["model"]: row for row in lines("linearizing") if "untrained" not in row["model"]}
-    names = "teacher", "teacher, tuned", "window, trained", "joined, trained"
-    teacher, _, window, joined = table = [found[name] for name in names]
+    def part(name, **labels):
+        wanted = {"part": name, **labels}
+        return [row for row in lines("linearizing") if wanted.items() <= row.items()]
+
+    def recall(row):
+        mean, low, high = (100 * row[key] for key in ("recall", "recall_low", "recall_high"))
+        return f"{mean:.1f} ({low:.0f} to {high:.0f})"
+
+    teacher, tuned, window, joined, cut = part("default")
+    assert joined["recall"] >= window["recall_low"]
+    weights = json.loads((RESULTS / "needle_weights.json").read_text())["rows"]
     assert_says(
-        "docs/linearizing-results.md",
+        "docs/linearizing.md",
+        f"{tuned['perplexity']:.2f} | {tuned['other_perplexity']:.2f}",
         *(
-            " | ".join(f"{row[key]:.2f}" for row in table)
-            for key in ("perplexity", "other_perplexity")
+            f"{recall(row)} | {row['perplexity']:.2f} | {row['other_perplexity']:.2f}"
+            for row in (teacher, window, joined)
         ),
-        *(
-            f"{100 * r['recall']:.1f} ({100 * r['recall_low']:.0f} to {100 * r['recall_high']:.0f})"
-            for r in (teacher, window, joined)
-        ),
+        *(f"{recall(row)} | {row['perplexity']:,.2f} |" for row in (cut, *part("equal state"))),
+        *map(recall, part("cause") + part("choice")),
+        *(f"{100 * row['needle_weight']:.3f}% | {row['error']:.3f}" for row in weights),
     )
     smaller = teacher["full"] * 2048 / (window["full"] * 2048 + (30 - window["full"]) * (256 + 4))
     kept = f"keeps {window['recall'] / teacher['recall']:.0%} of its recall"
@@ -167,7 +180,7 @@ def test_widths_and_the_ladder():
     flat = curves["base_width", "Gated DeltaNet"][128]
     (predicted,) = json.loads((RESULTS / "ladder.json").read_text())["predictions"]
     assert_says(
-        "docs/widths.md",
+        "docs/sweeps.md",
         *(f"| {m} | {best('base_width', m)} | {best('plain', m)} |" for m in widths.MODELS),
         f"costs it {flat[0.08] - min(flat.values()):.3f} nats",
         f"a loss of {predicted['loss']:.3f} for width {predicted['width']}",

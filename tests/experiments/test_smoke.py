@@ -80,8 +80,20 @@ def test_questions_get_the_same_answers_both_ways(llama, tmp_path):  # noqa: F81
 def test_linearizing(llama, tmp_path):  # noqa: F811
     texts = (f"--{flag}={write_text(tmp_path)}" for flag in ("data", "eval_data", "other_data"))
     rows = smoke("linearizing", tmp_path / "out", f"--checkpoint={llama}", *texts)["rows"]
-    assert [row["full"] for row in rows] == [2, 1, 1, 2, 1, 1]
-    assert len({row["perplexity"] for row in rows[:5]}) == 5
+    default = [row for row in rows if row["part"] == "default"]
+    assert [row["full"] for row in default] == [2, 2, 1, 1, 1]
+    assert len({row["perplexity"] for row in default}) == 5
+    assert len([row for row in rows if row["part"] in ("equal state", "choice")]) == 6
+
+
+@pytest.mark.slow
+def test_needle_weights(llama, tmp_path):  # noqa: F811
+    flags = f"--checkpoint={llama}", "--keep=0"
+    teacher, window, mean, joined = smoke("needle_weights", tmp_path, *flags, package="benchmarks")[
+        "rows"
+    ]
+    assert teacher["error"] == window["far_weight"] == 0 < mean["far_weight"]
+    assert abs(joined["far_weight"]) < mean["far_weight"] / 10
 
 
 @pytest.mark.slow
@@ -114,12 +126,12 @@ def test_prepare_rate(tmp_path):
 
 
 SWEEPS = ["recall_tradeoff", "feature_maps", "equal_state", "hierarchy", "state_limits"]
-SWEEPS += ["rounded_tables"]
+SWEEPS += ["rounded_tables", "narrow_reads"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["recall_tradeoff", "equal_state", "state_limits", "rounded_tables"]
+    "name", ["recall_tradeoff", "equal_state", "state_limits", "rounded_tables", "narrow_reads"]
 )
 def test_a_sweep_runs(name, tmp_path):
     result = smoke(name, tmp_path)
