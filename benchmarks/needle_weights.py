@@ -18,7 +18,6 @@ from experiments import linearizing, program
 from experiments.program import Flags, Row
 
 
-
 def define_flags(values: Flags) -> None:
     flags.DEFINE_string("checkpoint", "HuggingFaceTB/SmolLM2-135M", "The teacher.", values)
     flags.DEFINE_list("keep", "7,8,17,18,23,24", "The layers that stay full.", values)

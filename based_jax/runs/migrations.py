@@ -32,7 +32,10 @@ _WRITTEN_BESIDE = (
     ("results.json", "results", "*.png table?.md splits.bed"),
 )
 # What each mixer computed before it had these keys.
-_EARLIER: dict[str, Fields] = {"TaylorConfig": {"decay_step": 1.0}, "JoinedConfig": {"subtract_mean": False}}
+_EARLIER: dict[str, Fields] = {
+    "TaylorConfig": {"decay_step": 1.0},
+    "JoinedConfig": {"subtract_mean": False},
+}
 _SIGNED_PLOT = b"tEXtSoftware\0based-jax"
 
 

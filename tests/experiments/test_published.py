@@ -107,7 +107,9 @@ def test_the_hierarchy():
         return " | ".join([mixer.capitalize(), *cells])
 
     def two_hops(state, size):
-        return share("narrow_reads", "test_sets.0.by_step.1", model=f"FRR, {state} state", size=size)
+        return share(
+            "narrow_reads", "test_sets.0.by_step.1", model=f"FRR, {state} state", size=size
+        )
 
     assert_says(
         "docs/hierarchy.md",
