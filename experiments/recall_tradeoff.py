@@ -45,11 +45,6 @@ GRIDS = {
         hyena=[64, 128, 256],
     ),
 }
-NEWER_RULES = {
-    "smoke": [],
-    "laptop": ["scalar decay"],
-    "paper": ["scalar decay", "gated Taylor", "Gated DeltaNet", "GLA"],
-}
 # Mamba starts to learn soonest at the highest.
 RATES = 0.005, 0.01, 0.02
 LATE, LATE_STEPS = [("Mamba", 2), ("H3", 8), ("Hyena", None)], 12_000
@@ -88,7 +83,8 @@ def plan(values: Flags, workdir: epath.Path) -> sweeps.Sweep:
     for width in grid.hyena:
         hyena = mixers.HyenaConfig(filter_length=recall.longest_test(scale))
         add("Hyena", width, None, {"hyena": hyena}, output_std=0.01)
-    for name in NEWER_RULES[scale]:
+    best = [] if scale == "smoke" else ["scalar decay"]
+    for name in [*best, *recall.gated_rules(scale)]:
         points += [recall.matched(scale, name, dim) for dim in recall.RULE_TAYLOR_DIMS[scale]]
     if scale == "laptop":
         return program.fair([patient(point) for point in points], RATES)

@@ -104,9 +104,8 @@ def compare(
         mine = contenders.contender(own, around, frame)
         field = _named_apart([mine, *(contenders.baseline(one, frame) for one in listed(against))])
         stem = _stem(mine.name)
-        if not re.fullmatch(
-            r"[\w ]+", layer := f"{own} {around}"
-        ):  # A stem drops modules and signs.
+        layer = f"{own} {around}"
+        if not re.fullmatch(r"[\w ]+", layer):  # A stem drops modules and signs.
             stem += f"-{name_of({'layer': layer})[:6]}"
         names = f"{stem}.html", f"{stem}.json", f"{stem}.{ROWS}"
         Workdir(folder).check_free(*names, *map(_stem, abilities))

@@ -13,7 +13,7 @@ from based_jax.nn.layers import parameter
 from based_jax.nn.parts import Parts
 from pallas_kernels import init_linear_state, init_taylor_state, linear_attention, taylor_attention
 from pallas_kernels.core import segments
-from pallas_kernels.core.layout import pad_time
+from pallas_kernels.core.layout import pad_time, repeat_heads
 from pallas_kernels.core.precision import einsum_for
 from pallas_kernels.errors import UserError
 from pallas_kernels.taylor.features import monomial_count
@@ -130,11 +130,10 @@ class JoinedAttention(Attention, kind="joined", config=JoinedConfig):
         # The op divides by a denominator of its own. The first token's key is zero, so its weight
         # is 1, and its mark tells by how much.
         left, first = (jnp.where(count > 0, x, 1) for x in (sums[..., -2:-1], sums[..., -1:]))
-        group = q.shape[2] // k.shape[2]
-        level = (q * mean.repeat(group, axis=2)).sum(-1) * self.head_dim**-0.5
+        level = (q * repeat_heads(mean, q.shape[2])).sum(-1) * self.head_dim**-0.5
         odds = (level + weights["taylor_bias"] - near_total)[..., None] + jnp.log(left / first)
         share = jnp.where(count > 0, jax.nn.sigmoid(odds), 0)
-        baseline = mean_value.repeat(group, axis=2) if self.config.subtract_mean else near
+        baseline = repeat_heads(mean_value, q.shape[2]) if self.config.subtract_mean else near
         out = near + share * (sums[..., :-2] / left - baseline)
         return out.astype(q.dtype), recent and JoinedState(*recent, key_sum, taylor)
 

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.core.layout import repeat_heads
 from pallas_kernels.core.segments import PADDING, document_edges
 
 # The error in dq grows with the ratio of the mean's norm to that of the keys' spread about it.
@@ -35,7 +36,7 @@ def with_centred_gradients(attend: Callable[..., Any]) -> Callable[..., Any]:
             results = attend(q, k - mean, v, documents)
             if not isinstance(results, tuple):
                 return results
-            means = mean[:, -q.shape[1] :].repeat(q.shape[2] // k.shape[2], axis=2)
+            means = repeat_heads(mean[:, -q.shape[1] :], q.shape[2])
             shared = (q.astype(jnp.float32) * means).sum(axis=-1) * q.shape[-1] ** -0.5
             return results[0], results[1] + shared
 
