@@ -5,6 +5,9 @@ PYTHON ?= $(shell for v in 3.12 3.13 3.14 3.11; do \
 	done; command -v python3)
 VENV ?= .venv
 WORKERS ?= 2
+# Many container images set this, and uv installs no bytecode. Each process would then spend
+# seven seconds compiling its imports.
+unexport PYTHONDONTWRITEBYTECODE
 UV := .tools/bin/uv
 SYNC = $(UV) sync --quiet --locked --python "$(PYTHON)"
 BIN := $(VENV)/bin
