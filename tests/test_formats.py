@@ -169,6 +169,76 @@ def test_an_evaluations_results_stand_and_are_never_read_as_data(calls):
     )
 
 
+@pytest.fixture
+def begun(tmp_path, monkeypatch):
+    """In a copy of what 0.3.0 began, which stands beside that of `v1`."""
+    monkeypatch.chdir(folder := shutil.copytree(STORED.with_name("0.3.0"), tmp_path / "third"))
+    monkeypatch.syspath_prepend(folder)
+    return importlib.import_module("begun")
+
+
+def expected(name, **tolerance):
+    value = json.loads(pathlib.Path("expected.json").read_text())[name]
+    return pytest.approx(value, **tolerance or {"rel": 1e-5})
+
+
+@pytest.mark.slow
+def test_an_export_of_the_third_releases_mixers_gives_its_logits(begun):
+    ids = np.array([based_jax.load_tokenizer("export").encode("GATTACAGATTACA")])
+    logits, _ = jax.jit(lambda model: model(ids))(based_jax.load("export"))
+    assert logits[0, -1].tolist() == expected("export", abs=1e-5)
+    assert based("verify", "export")["ok"]
+
+
+@pytest.mark.slow
+def test_a_cut_run_goes_on_with_its_variables_and_its_average(begun, capfd):
+    assert begun.run("run").metrics["finished"]
+    assert "Resuming from step 3" in capfd.readouterr().err
+    assert [row["loss"] for row in metrics(pathlib.Path("run"))] == expected("run")
+    assert based_jax.evaluate("run")["loss"] == expected("averaged")
+
+
+@pytest.mark.slow
+def test_a_cut_sweep_of_the_third_release_goes_on(begun, capfd):
+    assert begun.sweep("sweep")["finished"]
+    assert "Resuming from step 3" in capfd.readouterr().err
+    rows = read_rows(epath.Path("sweep/rows.jsonl"))
+    assert [row["validation"]["loss"] for row in rows] == expected("sweep")
+
+
+@pytest.mark.slow
+def test_a_cut_linearisation_of_the_third_release_goes_on(begun, capfd):
+    based("linearize", "--flagfile=linearize.flags", "--workdir=linearization")
+    assert "Resuming from step 1" in capfd.readouterr().err
+    logits, _ = jax.jit(lambda model: model(PROMPT))(based_jax.load("linearization"))
+    assert logits[0, -1, 96:112].tolist() == expected("linearization", abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_context_and_an_evaluation_of_the_third_release_stand(begun):
+    model, text = based_jax.load("../v1/teacher"), b"the quick brown fox jumps o"
+    got = based_jax.Context.load("context.state", model).feed(" o").generate_ids(max_new_tokens=4)
+    assert [got] == based_jax.generate(model, [list(text)], max_new_tokens=4)
+    assert based_jax.evaluate(model, data="bases.txt", length=8)["loss"] == expected("evaluation")
+    assert Workdir("evaluation").written() == {"results.json", "results.txt"}
+
+
+@pytest.mark.parametrize(
+    "call, file, key",
+    [
+        ("ladder", "ladder/ladder.json", "rungs"),
+        ("compare", "comparison/small-conv.json", "tasks"),
+    ],
+)
+@pytest.mark.slow
+def test_a_ladder_and_a_comparison_repeat_no_run(call, file, key, begun, monkeypatch):
+    path = pathlib.Path(file)
+    before = json.loads(path.read_text())[key]
+    monkeypatch.setattr(runner.Sweep, "_train", lambda *_: pytest.fail("a run was repeated"))
+    assert getattr(begun, call)(path.parent)["finished"]
+    assert before and json.loads(path.read_text())[key] == before
+
+
 @pytest.mark.parametrize(
     "pattern, command",
     [
@@ -215,6 +285,15 @@ def test_a_stored_taylor_layer_keeps_its_decays_and_others_keep_their_identity()
         assert not list(record.other_settings(Work(one), Affects.TRAINING))
     export = migrations.export({"format_version": 1, "model": stored(wanted[0])["model"]})
     assert export["model"]["mixers"]["taylor"]["decay_step"] == 1
+
+
+def test_a_new_point_in_an_old_sweep_never_drops_what_its_mixer_writes(begun):
+    plain = based_jax.load_config("base.yaml")
+    old = shutil.copytree(STORED.with_name("830f39b") / "sweep", "old")
+    ledger = Ledger(epath.Path(old), [plain])
+    assert not ledger.settled(plain).train.update_variables
+    with pytest.raises(UserError, match="default train.update_variables"):
+        ledger.settled(based_jax.load_config("base.yaml", [*begun.OWN, "model.width=8"]))
 
 
 def test_a_new_point_in_an_old_sweep_never_takes_a_default_that_was_wrong(tmp_path):

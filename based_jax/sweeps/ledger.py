@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from etils import epath
+from flax import nnx
 
 from based_jax import tokenizers
 from based_jax.config.loading import to_fields
@@ -17,6 +18,7 @@ from based_jax.config.schema import Config
 from based_jax.data.protocol import TrainingData
 from based_jax.data.training_data import open_data
 from based_jax.evaluation.held_out import held_out_scores
+from based_jax.model.weights import Blueprint
 from based_jax.nn.settings import Affects
 from based_jax.runs import probes
 from based_jax.runs.identity import (
@@ -152,6 +154,9 @@ class Ledger:
         """Whether a new point would give a wrong result under that earlier default."""
         if default.startswith("data.start_token"):
             return bool(self._tokenizer(config.data.tokenizer).opening_for(""))
+        if default.startswith("train.update_variables"):
+            variables = Blueprint(config.model).variables.values()
+            return not all(isinstance(variable, nnx.Param) for variable in variables)
         return default.startswith("model.")
 
     def _keep(self, name: str, row: Row) -> None:
