@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import importlib.metadata
 import sys
 from collections.abc import Sequence
 
@@ -31,6 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if name in (*HELP, "--helpfull", "help"):
         lines = (f"  {name:10}{summary}" for name, (_, summary) in COMMANDS.items())
         print("usage: based COMMAND [flags]\n", *lines, "\nSee based COMMAND --help.", sep="\n")
+        return 0
+    if name == "--version":
+        print("based-jax", importlib.metadata.version("based-jax"))
         return 0
     if name not in COMMANDS:
         close = difflib.get_close_matches(name, COMMANDS, n=1)

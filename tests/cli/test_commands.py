@@ -1,4 +1,5 @@
 import math
+import pathlib
 import shutil
 
 import numpy as np
@@ -6,6 +7,7 @@ import optax
 import pytest
 
 import based_jax
+from based_jax.cli.main import main
 from pallas_kernels.taylor.api import TAYLOR
 from tests.cli.commands import SMALL, based, metrics, mistake, write_text
 from tests.kernels.backends import options
@@ -158,3 +160,11 @@ def test_a_mistake_in_training_is_one_line_and_leaves_no_run(args, message, tmp_
 def test_a_missing_checkpoint_is_one_line(tmp_path):
     assert "no checkpoint at" in mistake("eval", "--checkpoint", tmp_path / "missing")
     assert "is it a checkpoint" in mistake("generate", "--checkpoint", tmp_path, "--prompt=a")
+
+
+def test_the_version_is_that_of_the_changelog_and_the_citation(capsys):
+    root = pathlib.Path(__file__).parents[2]
+    assert main(["--version"]) == 0
+    _, version = capsys.readouterr().out.split()
+    assert f"\n## {version}\n" in (root / "CHANGELOG.md").read_text()
+    assert f"\nversion: {version}\n" in (root / "CITATION.cff").read_text()
