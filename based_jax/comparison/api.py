@@ -1,9 +1,6 @@
 """A whole comparison in one call."""
 
 import contextlib
-import functools
-import hashlib
-import json
 import os
 import pathlib
 import re
@@ -16,7 +13,6 @@ import jax
 from etils import epath
 from tqdm import tqdm
 
-import pallas_kernels
 from based_jax.comparison import contenders, facts, page, suite, tables, verdicts
 from based_jax.comparison.contenders import BASELINES, Contender, Part
 from based_jax.comparison.jobs import FACTORS, Job
@@ -32,7 +28,7 @@ from based_jax.runs.workdir import Workdir
 from based_jax.sweeps.api import listed
 from based_jax.sweeps.runner import Point, Sweep
 from based_jax.system import preemption, runtime, storage
-from pallas_kernels.core.verdicts import cache_folder
+from pallas_kernels.core.verdicts import cache_folder, source_digest
 from pallas_kernels.errors import UserError
 
 FORMAT, FORMAT_VERSION = "based-jax comparison", 1
@@ -103,10 +99,7 @@ def compare(
     with jax.set_mesh(None), jax.enable_x64(False), preemption.listening():
         mine = contenders.contender(own, around, frame)
         field = _named_apart([mine, *(contenders.baseline(one, frame) for one in listed(against))])
-        stem = _stem(mine.name)
-        layer = f"{own} {around}"
-        if not re.fullmatch(r"[\w ]+", layer):  # A stem drops modules and signs.
-            stem += f"-{name_of({'layer': layer})[:6]}"
+        stem = _page_stem(mine.name, f"{own} {around}")
         names = f"{stem}.html", f"{stem}.json", f"{stem}.{ROWS}"
         Workdir(folder).check_free(*names, *map(_stem, abilities))
 
@@ -182,16 +175,17 @@ def _stem(name: str) -> str:
     return words if 0 < len(words.encode()) <= 80 else f"{words[:20]}-{name_of({'name': name})}"
 
 
+def _page_stem(name: str, layer: str) -> str:
+    """A stem drops modules and signs, so a layer that has any is told apart by a digest."""
+    if re.fullmatch(r"[\w ]+", layer):
+        return _stem(name)
+    return f"{_stem(name)}-{name_of({'layer': layer})[:6]}"
+
+
 def _kept_baselines(task: str) -> epath.Path:
     """Rows that any comparison on this machine may use, until the library's code changes."""
-    return storage.resolve(cache_folder()) / "baselines" / _library_digest() / _stem(task)
-
-
-@functools.cache
-def _library_digest() -> str:
-    packages = pathlib.Path(__file__).parents[1], pathlib.Path(pallas_kernels.__file__).parent
-    files = sorted(file for package in packages for file in package.rglob("*.py"))
-    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()[:12]
+    library = source_digest(pathlib.Path(__file__).parents[1])
+    return storage.resolve(cache_folder()) / "baselines" / library / _stem(task)
 
 
 def _described(name: str, title: str, config: Config) -> dict[str, Any]:
@@ -257,8 +251,7 @@ def _trained(
 
 
 def _write(folder: epath.Path, name: str, results: dict[str, Any]) -> None:
-    stamped = {"format": FORMAT, "format_version": FORMAT_VERSION} | results
-    Workdir(folder).write(name, (json.dumps(stamped, indent=1) + "\n").encode())
+    Workdir(folder).write(name, storage.manifest_text(FORMAT, FORMAT_VERSION, results).encode())
 
 
 def _command(options: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 
 from based_jax.data.batches import Batch
 from based_jax.data.task_data import rows_of
-from based_jax.inference.decoding import NO_TOKEN
+from based_jax.inference.sampling import NO_TOKEN
 from based_jax.model.language_model import LanguageModel
 from based_jax.model.loss import at_positions, token_losses
 from based_jax.nn.axes import replicate

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from based_jax.inference.sampling import Sampler
+from based_jax.inference.sampling import NO_TOKEN, Sampler
 from based_jax.model.language_model import LanguageModel, State
 from based_jax.nn.axes import replicate
 from pallas_kernels.core.chips import target_chip
@@ -14,8 +14,6 @@ from pallas_kernels.core.chips import target_chip
 # A GPU's loop goes back to the host to test its condition, unless it has a fixed count. So rows are
 # tested once in a burst of steps. XLA can capture whole loops instead, but has crashed doing so.
 GPU_BURST = 8
-# Ends a row whose logits are not finite, in the place of a stop token.
-NO_TOKEN = -1
 
 
 @functools.partial(jax.jit, static_argnames=("sampler", "capacity"), donate_argnames="state")
@@ -32,10 +30,9 @@ def decode(
     """Up to `steps` tokens [batch, capacity], each row's length, and the state, to donate into."""
 
     def choose(logits: jax.Array, step: jax.Array, tokens: jax.Array, lengths: jax.Array) -> tuple:
-        token = sampler(logits, jax.random.fold_in(key, step)).astype(jnp.int32)
-        finite = jnp.isfinite(logits[:, : sampler.vocab_size]).all(axis=-1)
-        token = jnp.where(finite, token, NO_TOKEN)
-        going = (step < steps) & (lengths == step) & finite & ~jnp.isin(token, stop_tokens)
+        token = sampler.choose(logits, key, step)
+        ended = (token == NO_TOKEN) | jnp.isin(token, stop_tokens)
+        going = (step < steps) & (lengths == step) & ~ended
         return step + 1, tokens.at[:, step].set(token, mode="drop"), lengths + going
 
     def unfinished(carry: tuple) -> jax.Array:

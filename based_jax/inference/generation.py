@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from flax import nnx
 
-from based_jax.inference.decoding import NO_TOKEN, decode
+from based_jax.inference.decoding import decode
 from based_jax.inference.not_finite import not_finite
-from based_jax.inference.sampling import Sampler
+from based_jax.inference.sampling import NO_TOKEN, Sampler
 from based_jax.model.language_model import LanguageModel, State, matrices_of
 from based_jax.model.weights import is_key
 from based_jax.nn.axes import constrain, mesh_of

@@ -12,7 +12,7 @@ import numpy as np
 from based_jax.blocks.base import grown
 from based_jax.inference import generation
 from based_jax.inference.not_finite import not_finite
-from based_jax.inference.sampling import Sampler
+from based_jax.inference.sampling import NO_TOKEN, Sampler
 from based_jax.model.language_model import LanguageModel, State
 from based_jax.nn.axes import mesh_of, replicate
 from based_jax.system.memory import check_fits, tree_bytes
@@ -67,7 +67,7 @@ class Reader:
         """The next token, drawn as `generate` draws its `step`-th."""
         with self.mesh():
             token = int(_choose(self.logits, key, step, sampler))
-        if token < 0:
+        if token == NO_TOKEN:
             raise not_finite(self.model.config)
         return token
 
@@ -119,6 +119,4 @@ def _copied(state: State) -> State:
 
 @functools.partial(jax.jit, static_argnames="sampler")
 def _choose(logits: jax.Array, key: jax.Array | None, step: int, sampler: Sampler) -> jax.Array:
-    key = jax.random.fold_in(jax.random.key(0) if key is None else key, step)
-    finite = jnp.isfinite(logits[:, : sampler.vocab_size]).all()
-    return replicate(jnp.where(finite, sampler(logits, key)[0], -1))
+    return replicate(sampler.choose(logits, jax.random.key(0) if key is None else key, step)[0])

@@ -10,6 +10,8 @@ from pallas_kernels.errors import UserError
 
 # Beyond these, dividing would take the logits out of the range of float32.
 COLDEST, HOTTEST = 1e-20, 1e20
+# Stands for the token of a row whose logits are not finite.
+NO_TOKEN = -1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +30,11 @@ class Sampler:
             raise UserError(f"top_k must be at least 1, not {self.top_k}")
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise UserError(f"top_p must be above 0 and at most 1, not {self.top_p}")
+
+    def choose(self, logits: jax.Array, key: jax.Array, step: jax.Array | int) -> jax.Array:
+        """Each row's token at that step of a generation, or `NO_TOKEN`."""
+        token = self(logits, jax.random.fold_in(key, step)).astype(jnp.int32)
+        return jnp.where(jnp.isfinite(logits[:, : self.vocab_size]).all(axis=-1), token, NO_TOKEN)
 
     def __call__(self, logits: jax.Array, key: jax.Array) -> jax.Array:
         """One token for each row of `logits` [batch, vocabulary]."""

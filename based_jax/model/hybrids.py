@@ -14,8 +14,7 @@ from based_jax.model import stack
 from based_jax.model.config import ModelConfig
 from based_jax.model.language_model import LanguageModel
 from based_jax.model.weights import Blueprint, Weights, weights_of
-from based_jax.model.widths import narrow_first_weights
-from based_jax.nn.layers import Dense
+from based_jax.model.widths import scale_first_weights
 from based_jax.nn.settings import default_of
 from based_jax.system import terminal
 from pallas_kernels.errors import UserError
@@ -63,10 +62,7 @@ def replaced(
         # A layer that had no mixer had no norm before it either.
         for name, weight in weights_of(block).items():
             weights.setdefault(f"blocks.{index}.{name}", weight)
-        for _, layer in nnx.iter_modules(new):
-            if isinstance(layer, Dense):
-                layer.kernel[...] *= config.init_scale
-        narrow_first_weights(new, config)
+        scale_first_weights(new, config)
         kept, fresh = weights_of(old), weights_of(new)
         if isinstance(old, Attention):
             kept |= _ungrouped(old, kept, fresh)

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from based_jax.model import stack
 from based_jax.model.config import ModelConfig
 from based_jax.model.positions import LearnedPositions
-from based_jax.model.widths import narrow_first_weights
+from based_jax.model.widths import scale_first_weights
 from based_jax.nn.axes import shard_count
 from based_jax.nn.explicit import on_any_mesh
 from based_jax.nn.layers import Dense, dropout, normal, parameter, precision_for, scaled
@@ -58,12 +58,11 @@ class LanguageModel(nnx.Module):
         )
         count = config.learned_positions
         self.positions = None if count is None else LearnedPositions(count, config.width, rngs=rngs)
-        if config.init_scale != 1:
-            for matrix, _ in matrices_of(self):
-                matrix[...] *= config.init_scale
-            if self.positions is not None:
-                self.positions.table[...] *= config.init_scale
-        narrow_first_weights(self, config)
+        positions = None if self.positions is None else self.positions.table
+        for vectors in self.embedding, self.head, positions:
+            if vectors is not None and config.init_scale != 1:
+                vectors[...] *= config.init_scale
+        scale_first_weights(self, config)
 
     def init_state(self, batch_size: int, max_length: int | None = None) -> State:
         """The state before any token. `max_length` matters only to mixers whose state grows."""

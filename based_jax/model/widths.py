@@ -33,7 +33,11 @@ def wide_matrices(model: nnx.Module) -> dict[str, nnx.Variable]:
     return found
 
 
-def narrow_first_weights(module: nnx.Module, config: ModelConfig) -> None:
+def scale_first_weights(module: nnx.Module, config: ModelConfig) -> None:
+    """Applies `init_scale` to its projections, and `base_width` to its wide matrices."""
+    for _, layer in nnx.iter_modules(module) if config.init_scale != 1 else ():
+        if isinstance(layer, Dense):
+            layer.kernel[...] *= config.init_scale
     for matrix in wide_matrices(module).values() if config.widening != 1 else ():
         if not matrix.get_metadata().get("by_fan_in"):  # That was drawn for its own width.
             matrix[...] *= config.widening**-0.5

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import math
 import os
 from collections.abc import Sequence
@@ -107,8 +106,8 @@ def ladder(
     }
 
     def write(_: object, folder: epath.Path) -> None:
-        stamped = {"format": FORMAT, "format_version": FORMAT_VERSION} | storage.finite(result)
-        Workdir(folder).write(RESULTS, (json.dumps(stamped, indent=1) + "\n").encode())
+        text = storage.manifest_text(FORMAT, FORMAT_VERSION, result)
+        Workdir(folder).write(RESULTS, text.encode())
         plot.draw(result, law.predict, folder / plot.LADDER_PLOT)
 
     stored.publish(rows, folder, write)

@@ -131,8 +131,12 @@ def read_json(path: epath.Path) -> dict[str, Any]:
 
 def write_manifest(path: epath.Path, kind: str, version: int, fields: dict[str, Any]) -> None:
     """Writes the file that says what a stored thing is."""
+    write_atomically(path, manifest_text(kind, version, fields))
+
+
+def manifest_text(kind: str, version: int, fields: dict[str, Any]) -> str:
     manifest = {"format": kind, "format_version": version, **fields}
-    write_atomically(path, json.dumps(finite(manifest), indent=2) + "\n")
+    return json.dumps(finite(manifest), indent=2) + "\n"
 
 
 def read_manifest(path: epath.Path, kind: str, newest_version: int) -> dict[str, Any]:

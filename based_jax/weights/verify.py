@@ -26,7 +26,7 @@ def verify(path: epath.Path) -> tuple[str, list[Finding]]:
     """What kind of thing it is, and the state of each of its parts."""
     names = {child.name for child in storage.children(path)} if path.is_dir() else set()
     if names & {store.MANIFEST, store.PROGRESS, "00000.tokens"}:
-        return "token store", _check_store(path, names)
+        return "token store", _check_store(path)
     if {"checkpoints", "config.yaml"} <= names or (
         run_folder.MANIFEST in names
         and storage.is_manifest(path / run_folder.MANIFEST, run_folder.FORMAT)
@@ -62,12 +62,13 @@ def _check_export(path: epath.Path) -> Iterator[Finding]:
         yield Finding(export.WEIGHTS, "unchecked", "it has no checksums, but it reads")
 
 
-def _check_store(path: epath.Path, names: set[str]) -> list[Finding]:
-    name = next((n for n in (store.MANIFEST, store.PROGRESS) if n in names), None)
-    if name is None:
+def _check_store(folder: epath.Path) -> list[Finding]:
+    path = store.find_manifest(folder)
+    if path is None:
         return [Finding(store.MANIFEST, "damaged", "it is missing")]
+    name = path.name
     try:
-        findings = check_store(path / name, store.read_manifest(path / name))
+        findings = check_store(path, store.read_manifest(path))
     except store.Damaged:
         return [Finding(name, "damaged", "it is not a whole manifest, so nothing else is checked")]
     if name == store.PROGRESS:

@@ -12,8 +12,9 @@ FLOAT32_PRECISION = tl.constexpr("bf16x6")
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    return tl.dot(a, b, total, input_precision=FLOAT32_PRECISION)
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a · b, in the type of b. Float32 is not rounded to TF32."""
+    return tl.dot(a.to(b.dtype), b, total, input_precision=FLOAT32_PRECISION)
 
 
 @triton.jit
@@ -34,7 +35,7 @@ def split_dot(
     for i in tl.static_range(len(lefts)):
         for j in tl.static_range(len(rights)):
             if i + j < a_parts or i + j < b_parts:
-                total = dot(lefts[i], rights[j], total, plan)
+                total = dot(lefts[i], rights[j], total)
     return total
 
 

@@ -140,9 +140,15 @@ def _folder() -> Path:
 @functools.cache
 def _setting() -> str:
     kind = jax.local_devices()[0].device_kind
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
-    digest = _digest(json.dumps(describe_software()).encode(), *sources)
+    digest = _digest(json.dumps(describe_software()).encode(), source_digest().encode())
     return re.sub(r"\W+", "-", f"{kind} {digest}")
+
+
+@functools.cache
+def source_digest(*others: Path) -> str:
+    """Of this package's code and that in `others`, to name what any edit makes stale."""
+    folders = Path(__file__).parents[1], *others
+    return _digest(*(file.read_bytes() for one in folders for file in sorted(one.rglob("*.py"))))
 
 
 def _digest(*contents: bytes) -> str:

@@ -1,4 +1,4 @@
-"""What documents and decays do to the state in one step of a fused decode kernel."""
+"""What documents and decays do to the state in one step of decoding."""
 
 from typing import NamedTuple
 

@@ -34,6 +34,7 @@ from pallas_kernels.taylor.features import (
     taylor,
 )
 from pallas_kernels.taylor.forgetting import Decays, average_with_own, gate_gradient, own_cotangent
+from pallas_kernels.taylor.gates import make_gates
 
 CHUNK = 64
 # With no state to return, one chunk this long costs less than two and their features.
@@ -282,12 +283,9 @@ def decode(
     """One token: the plain recurrence, which leaves the state in its own layout."""
     dtype = v.dtype
     q, k, v = (x[:, 0].astype(jnp.float32) for x in (q, k, v))
-    real, keep = (documents != PADDING)[..., None], (documents <= 0)[..., None]
-    if gate is not None:
-        keep = jnp.exp(gate[:, 0, :, None])
-    decay = 1 if log_decay is None else jnp.exp(log_decay[:, None] * real)
+    real, decay, keep = (x[..., None] for x in make_gates(documents, log_decay, q.shape[:2], gate))
     queries, keys = monomials(q) * coefficients(q.shape[-1]), monomials(k) * real
-    numerator = (keep * decay)[..., None] * moments.numerator + keys[..., None] * v[:, :, None]
+    numerator = decay[..., None] * moments.numerator + keys[..., None] * v[:, :, None]
     denominator = keep * moments.denominator + keys
     if gate is None:
         total = jnp.where(real, (queries * denominator).sum(axis=-1, keepdims=True), 1)

@@ -11,12 +11,13 @@ from etils import epath
 
 import based_jax
 from based_jax import UserError, mixers, sweeps
-from based_jax.comparison import contenders, page, suite, tables, verdicts
+from based_jax.comparison import api, contenders, page, suite, tables, verdicts
 from based_jax.comparison.contenders import Part
 from based_jax.comparison.jobs import Job
 from based_jax.config.loading import to_fields
 from based_jax.data.task_data import TaskData
 from based_jax.model.weights import Blueprint
+from pallas_kernels.core.verdicts import source_digest
 from tests.blocks import parts
 from tests.cli.commands import based, mistake
 
@@ -142,6 +143,23 @@ def test_the_published_scores_follow_from_the_published_rows():
 def test_a_mistake_is_refused_and_leaves_nothing(flags, words, tmp_path):
     assert words in mistake("compare", *flags, f"--workdir={tmp_path / 'out'}")
     assert not (tmp_path / "out").exists()
+
+
+def test_layers_of_one_name_get_their_own_pages():
+    layers = ["one:Mine", "two:Mine", "one:Mine {shift: 1}", "one:Mine {shift: -1}"]
+    assert len({api._page_stem("Mine", layer) for layer in layers}) == len(layers)
+
+
+def test_kept_baselines_end_with_the_code_that_made_them(tmp_path, monkeypatch):
+    module = tmp_path / "based_jax" / "comparison" / "api.py"
+    module.parent.mkdir(parents=True)
+    monkeypatch.setattr(api, "__file__", str(module))
+    places = []
+    for code in "decay = 1", "decay = 2", "decay = 1":
+        module.parent.with_name("mixer.py").write_text(code)
+        source_digest.cache_clear()
+        places.append(api._kept_baselines("mqar"))
+    assert places[0] == places[2] != places[1]
 
 
 BRIEF = ["model.layers=none,window", "model.per_layer={}", "model.width=8", "optimizer.kind=adamw"]

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from based_jax.nn.layers import dropout
 from pallas_kernels.core import segments
+from pallas_kernels.core.layout import repeat_heads
 from pallas_kernels.core.precision import einsum_for
 
 
@@ -18,7 +19,7 @@ def attend_with_dropout(
     key: jax.Array,
 ) -> jax.Array:
     einsum, (_, length, heads, dim) = einsum_for(q.dtype), q.shape
-    k, v = (x.repeat(heads // x.shape[2], axis=2) for x in (k, v))
+    k, v = repeat_heads(k, heads), repeat_heads(v, heads)
     ids = segment_ids.ids if isinstance(segment_ids, segments.Arranged) else segment_ids
     real = jnp.ones((1, length), bool) if ids is None else ids != 0
     position, *_ = segments.positions_in_place(segment_ids, length, jnp.zeros(1, jnp.int32), None)

@@ -38,12 +38,12 @@ def _invert(lower: tl.tensor, plan: tl.constexpr) -> tl.tensor:
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
     for level in range(1, plan.levels):
         joins, rough = tl.where(apart >> level == 1, -lower, 0.0).to(kind), inverse.to(kind)
-        inverse = dot(dot(rough, joins, None, plan).to(kind), rough, inverse, plan)
+        inverse = dot(dot(rough, joins, None).to(kind), rough, inverse)
     if kind != tl.float32:
         # One Newton step squares the error that rounding left.
         rough = inverse.to(kind)
         residual = split_dot(-lower, rough, tl.where(apart == 0, 1.0, 0.0) - rough, plan)
-        inverse = dot(rough, residual.to(kind), rough.to(tl.float32), plan)
+        inverse = dot(rough, residual.to(kind), rough.to(tl.float32))
     return inverse
 
 
@@ -95,7 +95,7 @@ def linear_slopes(
         k = tiles.load_keys(keys, start, channels, plan)
         dq = read * _through(d_outs, memory_at, start, channels, plan)
         up_to += tl.sum(q * dq, 1)
-        store_tile(d_queries, start, channels, plan.key_dim, dot(d_scores, k, dq, plan), plan)
+        store_tile(d_queries, start, channels, plan.key_dim, dot(d_scores, k, dq), plan)
 
         dk = write * _through(writings, d_memory_at, start, channels, plan)
         after += tl.sum(k * dk, 1)
@@ -103,8 +103,8 @@ def linear_slopes(
             dk_read = -read * _through(d_solutions, memory_at, start, channels, plan)
             key_reads = tl.sum(k * dk_read, 1)
             up_to, d_strength = up_to + strength * key_reads, d_strength + key_reads
-            dk = dot(d_overlap, k, dk + strength[:, None] * dk_read, plan)
-        dk = dot(tl.trans(d_scores), q, dk, plan)
+            dk = dot(d_overlap, k, dk + strength[:, None] * dk_read)
+        dk = dot(tl.trans(d_scores), q, dk)
         store_tile(d_keys, start, channels, plan.key_dim, dk, plan)
 
     kept = keep * _inner_product(memory_at, d_memory_at, plan)
@@ -129,7 +129,7 @@ def _pairs(
         columns = first + tl.arange(0, plan.strip)
         x = tiles.rounded(load_tile(readers, start, columns, width, plan, group), plan)
         y = tiles.rounded(load_tile(writers, start, columns, width, plan, group), plan)
-        total = dot(x, tl.trans(y), total, plan)
+        total = dot(x, tl.trans(y), total)
     return total
 
 

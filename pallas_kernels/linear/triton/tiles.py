@@ -70,7 +70,7 @@ def square_dot(
     total = split_dot(tl.trans(high) if transposed else high, x, None, plan)
     if plan.halves == 2:
         low = rounded(tl.load(square(array, index, 1, plan)), plan)
-        total = dot(tl.trans(low) if transposed else low, rounded(x, plan), total, plan)
+        total = dot(tl.trans(low) if transposed else low, rounded(x, plan), total)
     return total
 
 

@@ -46,18 +46,18 @@ def linear_forward(
             tl.store(tiles.matrix(place, channels, columns, plan), memory, inside)
         if plan.delta:
             strength = tl.load(tiles.scalars(strengths, index, plan))[:, None]
-            missing = strength * (written - read * dot(k, memory.to(k.dtype), None, plan))
+            missing = strength * (written - read * dot(k, memory.to(k.dtype), None))
             written = tiles.square_dot(inverses, index, missing, False, plan)
             if plan.saves:
                 store_tile(writings, start, columns, plan.value_dim, written, plan)
             memory = split_dot(tl.trans(k), write * written, keep * memory, plan)
         else:
-            memory = dot(tl.trans(k), (write * written).to(k.dtype), keep * memory, plan)
+            memory = dot(tl.trans(k), (write * written).to(k.dtype), keep * memory)
         if not plan.summary:
             q = tiles.load_keys(queries, start, channels, plan)
             within = tl.load(tiles.square(weights, index, 0, plan))
             out = read * split_dot(q, entering, None, plan)
-            out = dot(within.to(k.dtype), written.to(k.dtype), out, plan)
+            out = dot(within.to(k.dtype), written.to(k.dtype), out)
             store_tile(outs, start, columns, plan.value_dim, out, plan)
     tl.store(tiles.matrix(tiles.carried(last, plan), channels, columns, plan), memory, inside)
 
@@ -98,13 +98,13 @@ def linear_backward(
 
         dv = write * split_dot(k, d_memory, None, plan)
         dv += tiles.square_dot(weights, index, d_out, True, plan)
-        d_memory = dot(tl.trans(q), (read * d_out).to(k.dtype), keep * d_memory, plan)
+        d_memory = dot(tl.trans(q), (read * d_out).to(k.dtype), keep * d_memory)
         if plan.delta:
             d_solved = tiles.square_dot(inverses, index, dv, True, plan)
             if not plan.summary:
                 store_tile(d_solutions, start, columns, plan.value_dim, d_solved, plan)
             dv = tl.load(tiles.scalars(strengths, index, plan))[:, None] * d_solved
-            d_memory = dot(tl.trans(k), (-read * dv).to(k.dtype), d_memory, plan)
+            d_memory = dot(tl.trans(k), (-read * dv).to(k.dtype), d_memory)
         if not plan.summary:
             store_tile(d_values, start, columns, plan.value_dim, dv, plan)
     tl.store(tiles.matrix(tiles.carried(d_first, plan), channels, columns, plan), d_memory, inside)

@@ -102,7 +102,7 @@ def weights(
     x: tl.tensor, y: tl.tensor, documents: tl.tensor, start: tl.tensor, plan: tl.constexpr
 ) -> tl.tensor:
     """1 + s + s²/2 for the pairs that meet, and 0 for the rest."""
-    scores = dot(x, tl.trans(y), None, plan) * plan.scale
+    scores = dot(x, tl.trans(y), None) * plan.scale
     return tl.where(visible(documents, start, plan), 1 + scores * (1 + 0.5 * scores), 0.0)
 
 

@@ -67,7 +67,7 @@ def read(sums: tl.tuple, x: tl.tensor, dims: tl.tensor, plan: tl.constexpr) -> t
     out = tl.full([plan.chunk, plan.strip], 0, tl.float32)
     for group in tl.static_range(tl.constexpr(plan.groups)):
         if group == 0 or not plan.picks_repeat:
-            first = dot(x, _first_picks(dims, group, plan.picked_scale, x.dtype, plan), None, plan)
+            first = dot(x, _first_picks(dims, group, plan.picked_scale, x.dtype, plan), None)
         second = _second_factor(x, _reader_picks(dims, group, x.dtype, plan), group, plan)
         mapped = _with_constant(first * second, group, plan)
         tile = tl.trans(_readable(sums, group, plan))
@@ -85,7 +85,7 @@ def slope(
     for group in tl.static_range(tl.constexpr(plan.groups)):
         if group == 0 or not plan.picks_repeat:
             first_picks = _first_picks(dims, group, plan.picked_scale, x.dtype, plan)
-            first = dot(x, first_picks, None, plan)
+            first = dot(x, first_picks, None)
         second_picks = _reader_picks(dims, group, x.dtype, plan)
         d_mapped = split_dot(
             probe, _readable(sums, group, plan), None, plan, b_parts=plan.sum_parts
@@ -122,7 +122,7 @@ def write(
     for group in tl.static_range(tl.constexpr(plan.groups)):
         if group == 0 or not plan.picks_repeat:
             picks = _first_picks(dims, group, 1.0, y.dtype, plan)
-            first = dot(y, picks, None, plan)
+            first = dot(y, picks, None)
         picks = _one_hot(dims, partner(_features_of(group), plan), 1.0, y.dtype)
         mapped = _with_constant(first * _second_factor(y, picks, group, plan), group, plan)
         mapped *= gate[:, None]
@@ -170,7 +170,7 @@ def _reader_picks(
 def _second_factor(
     x: tl.tensor, picks: tl.tensor, group: tl.constexpr, plan: tl.constexpr
 ) -> tl.tensor:
-    second = dot(x, picks, None, plan)
+    second = dot(x, picks, None)
     if group == 0:
         second = tl.where(_features_of(group)[None, :] < plan.dim, 1.0, second)
     return second

@@ -39,7 +39,7 @@ def taylor_local_slopes(
         values = load_tile(v, start, columns, plan.value_dim, plan)
         outputs = load_tile(out, start, columns, plan.value_dim, plan)
         d_outputs = load_tile(d_out, start, columns, plan.value_dim, plan)
-        d_weights = dot(d_outputs, tl.trans(values), d_weights, plan)
+        d_weights = dot(d_outputs, tl.trans(values), d_weights)
         baseline += tl.sum(outputs * d_outputs, 1)
     reciprocal = chunk.load_scalars(reciprocals, start, plan)
     chunk.store_scalars(d_denominators, start, -baseline * reciprocal, plan)
@@ -48,7 +48,7 @@ def taylor_local_slopes(
     queries, keys = chunk.load_pair(q, k, start, plan)
     d_weights = chunk.decay_pairs(d_weights, chunk.load_rate(log_decay, plan), plan)
     d_weights = (d_weights - baseline[:, None]) * reciprocal[:, None]
-    scores = dot(queries, tl.trans(keys), None, plan) * plan.scale
+    scores = dot(queries, tl.trans(keys), None) * plan.scale
     visible = chunk.visible(documents, start, plan)
     if plan.has_gate:
         time = tl.arange(0, plan.chunk)

@@ -13,6 +13,7 @@ from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_ke
 
 from pallas_kernels.core import varying
 from pallas_kernels.core.interpreter import TPU_INTERPRETER, without_effects
+from pallas_kernels.core.layout import pad_time
 from pallas_kernels.window.ring import EMPTY
 from pallas_kernels.window.tpu.band import Band
 
@@ -30,8 +31,7 @@ def attend_in_band(
     length = q.shape[1]
 
     def pad(x: jax.Array, blocks: int, fill: int = 0) -> jax.Array:
-        widths = [(0, 0), (0, blocks * band.block - x.shape[1])] + [(0, 0)] * (x.ndim - 2)
-        return jnp.pad(x, widths, constant_values=fill)
+        return pad_time(x, blocks * band.block - x.shape[1], fill)
 
     q = (q.astype(jnp.float32) * q.shape[-1] ** -0.5).astype(q.dtype)
     q = pad(q, band.query_blocks).swapaxes(1, 2)

@@ -7,8 +7,9 @@ weights twice: by queries for dq, and by keys for dk and dv. Nothing is summed a
 import triton
 import triton.language as tl
 
+from pallas_kernels.core.triton_tiles import dot
 from pallas_kernels.window.triton import band, tiles
-from pallas_kernels.window.triton.tiles import dot, head_of
+from pallas_kernels.window.triton.tiles import head_of
 
 
 @triton.jit

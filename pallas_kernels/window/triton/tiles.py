@@ -8,7 +8,7 @@ import math
 import triton
 import triton.language as tl
 
-from pallas_kernels.core.triton_tiles import FLOAT32_PRECISION
+from pallas_kernels.core.triton_tiles import dot
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 # Finite, so that a row that has seen no key yet computes no ∞ - ∞.
@@ -19,12 +19,6 @@ NO_SCORE = tl.constexpr(-1e30)
 def padded(size: int) -> int:
     """The side of a tile that holds `size`: a power of two, and enough for a tensor core."""
     return max(16, 1 << (size - 1).bit_length())
-
-
-@triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + a · b, in the type of b. Float32 is not rounded to TF32."""
-    return tl.dot(a.to(b.dtype), b, total, input_precision=FLOAT32_PRECISION)
 
 
 @triton.jit
