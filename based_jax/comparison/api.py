@@ -27,7 +27,7 @@ from based_jax.runs.rows import ROWS, Row, RowFolder, as_lines, name_of, read_ro
 from based_jax.runs.workdir import Workdir
 from based_jax.sweeps.api import listed
 from based_jax.sweeps.runner import Point, Sweep
-from based_jax.system import preemption, runtime, storage
+from based_jax.system import preemption, runtime, storage, terminal
 from pallas_kernels.core.verdicts import cache_folder, source_digest
 from pallas_kernels.errors import UserError
 
@@ -118,6 +118,8 @@ def compare(
                 places.append((task, index))
         configs = {task: job.config for (task, _), job in zip(places, jobs, strict=True)}
         described = [_described(task, abilities[task].title, c) for task, c in configs.items()]
+        if mine.note:
+            print(f"{terminal.printable(mine.name)}: {mine.note}", file=sys.stderr)
         known = _facts(field, listed(skip), folder / names[1])
         Workdir(folder).claim(*map(_stem, abilities))
         _write(folder, names[1], known)

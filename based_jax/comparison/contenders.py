@@ -81,7 +81,7 @@ class Contender(NamedTuple):
 
     Attributes:
         other_states: its models at other budgets of state, for that curve.
-        note: why its state or its parameters are not those of BASED, if they are not.
+        note: why its state or its parameters are not BASED's, or which of several keys was turned.
     """
 
     name: str
@@ -116,27 +116,51 @@ def contender(mixer: Part, block: Part | None, frame: Config) -> Contender:
 
 
 def _matched(name: str, config: Config, frame: Config, chosen: list[str]) -> Contender:
-    """A size that the user chose stands, and so does a state that grows with the length."""
-    length, budget = frame.length, Blueprint(frame.model)
-    state, own = sum(budget.state_bytes(length)), Blueprint(config.model)
-    point, shares, note = Point({}, config), [1.0], None
-    if sum(own.state_bytes(2 * length)) > sum(own.state_bytes(length)):
-        shares, note = [], "Its state grows with the length, so it is not matched."
-    elif (key := budgets.state_key(point)) is None:
-        shares, note = [], "No one key sets its state, so that is as given."
-    elif key.field in chosen:
-        shares, note = [], f"Its state is as given, since you set {key.field}."
-    sized = [point]
-    if shares:
-        wanted = [round(share * state) for share in (1, *STATE_SHARES)]
-        sized = budgets.sized([point], "state_bytes", wanted, ())
     if config.model.mlp in ("none", "identity"):
         raise UserError("parameters are matched through the MLP, so the model needs one")
-    sized = budgets.sized(sized, "parameters", [budget.parameters], ["model.mlp_width"])
-    first, *others = (point.config for point in sized)
-    for what, fit in (sized[0].budgets or {}).items():
-        if not fit["close"]:
-            off = fit["measured"] / fit["budget"] - 1
-            miss = f"Its {what.replace('_', ' ')} miss the budget by {off:+.0%}."
-            note = f"{note} {miss}" if note else miss
-    return Contender(name, first, tuple(other for other in others if other != first), note)
+    budget, point = Blueprint(frame.model), Point({}, config)
+    key, notes = _key_to_turn(point, frame.length, chosen)
+
+    def with_parameters(points: list[Point], through: object = "model.mlp_width") -> list[Point]:
+        return budgets.sized(points, "parameters", [budget.parameters], [str(through)])
+
+    if key is None:
+        first, *others = with_parameters([point])
+    else:
+        state = sum(budget.state_bytes(frame.length))
+        wanted = [round(share * state) for share in (1, *STATE_SHARES)]
+        first, *others = with_parameters(budgets.sized([point], "state_bytes", wanted, [str(key)]))
+        # A state that is a vector costs weights for each entry, and would leave no MLP.
+        if (excess := _miss(first, "parameters")) > 0:
+            first, *others = with_parameters(with_parameters([point], key))
+            notes.append(
+                f"BASED's state would take {1 + excess:.1f} times the parameters, "
+                "so it has a smaller one."
+            )
+    for what in first.budgets or {}:
+        if off := _miss(first, what):
+            notes.append(f"Its {what.replace('_', ' ')} miss the budget by {off:+.0%}.")
+    states = tuple(other.config for other in others if other.config != first.config)
+    return Contender(name, first.config, states, " ".join(notes) or None)
+
+
+def _key_to_turn(
+    point: Point, length: int, chosen: list[str]
+) -> tuple[budgets.Key | None, list[str]]:
+    """With any note. A size that the user chose stands, and so does a state that grows."""
+    own = Blueprint(point.config.model)
+    if sum(own.state_bytes(2 * length)) > sum(own.state_bytes(length)):
+        return None, ["Its state grows with the length, so it is not matched."]
+    if not (keys := budgets.state_keys(point)):
+        return None, ["No key of its config sets its state, so that is as given."]
+    if not (free := [key for key in keys if key.field not in chosen]):
+        return None, [f"Its state is as given, since you set {', '.join(k.field for k in keys)}."]
+    key = min(free, key=lambda key: key.field == "heads")
+    note = f"It is sized through {key.field}, and its `state_key` can name another field."
+    return key, [note] if free[1:] else []
+
+
+def _miss(point: Point, what: str) -> float:
+    """How far it is over that budget, as a share, or 0 if it is close."""
+    fit = (point.budgets or {})[what]
+    return 0 if fit["close"] else fit["measured"] / fit["budget"] - 1

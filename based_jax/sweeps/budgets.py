@@ -118,13 +118,9 @@ def limited(points: Sequence[Point], what: str, budgets: Sequence[int | str]) ->
     return result
 
 
-def state_key(point: Point) -> Key | None:
-    """The one that a budget of state would turn, if that is plain."""
-    try:
-        key = _default_key(point, "state_bytes")
-    except UserError:
-        return None
-    return key if _moves_state(point.config, key) else None
+def state_keys(point: Point) -> list[Key]:
+    """Those that a budget of state could turn, in the order of their config's fields."""
+    return [key for key in _state_candidates(point)[1] if _moves_state(point.config, key)]
 
 
 def misses(points: Sequence[Point]) -> list[str]:
@@ -229,23 +225,13 @@ def _measure(config: Config, what: str) -> Any:
 
 
 def _default_key(point: Point, what: str) -> Key:
-    model = point.config.model
     if what == "parameters":
         if not point.budgets:
             return WIDTH
         if _has_free_mlp(point):
             return MLP_WIDTH  # The width would move the state again.
         raise UserError(f"with two budgets and no MLP to resize, give {FLAGS[what]}")
-    own = [key for key in _all_keys(model) if key.path and "mixers" not in key.path]
-    keys = [key for key in own if _moves_state(point.config, key)]
-    name = "its block"
-    if not keys:
-        path, mixer = _by_priority(model)[0]
-        if field := mixer_for(mixer).state_key_for(mixer):
-            return Key(path, field)
-        name, keys = path[-1], [key for key in _all_keys(model) if key.path == path]
-    if len(keys) > 1:
-        keys = [key for key in keys if _moves_state(point.config, key)]
+    name, keys = _state_candidates(point)
     if len(keys) == 1:
         return keys[0]
     options = [f"{key.path[-1]}.{key.field}" for key in keys] + ["model.width"]
@@ -253,6 +239,21 @@ def _default_key(point: Point, what: str) -> Key:
         f"it is not plain which key sets the state of {name}; "
         f"give {FLAGS[what]} as one of {', '.join(options)}"
     )
+
+
+def _state_candidates(point: Point) -> tuple[str, list[Key]]:
+    """The part whose state a budget sets, and its keys that may do so."""
+    model = point.config.model
+    own = [key for key in _all_keys(model) if key.path and "mixers" not in key.path]
+    if keys := [key for key in own if _moves_state(point.config, key)]:
+        return "its block", keys
+    path, mixer = _by_priority(model)[0]
+    if field := mixer_for(mixer).state_key_for(mixer):
+        return path[-1], [Key(path, field)]
+    keys = [key for key in _all_keys(model) if key.path == path]
+    if len(keys) > 1:
+        keys = [key for key in keys if _moves_state(point.config, key)]
+    return path[-1], keys
 
 
 def _moves_state(config: Config, key: Key) -> bool:

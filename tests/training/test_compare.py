@@ -20,6 +20,7 @@ from based_jax.model.weights import Blueprint
 from pallas_kernels.core.verdicts import source_digest
 from tests.blocks import parts
 from tests.cli.commands import based, mistake
+from tests.mixers import users
 
 FRAME = based_jax.load_config("compare")
 PUBLISHED = pathlib.Path(__file__).parents[2] / "docs" / "results"
@@ -36,6 +37,20 @@ def test_a_baseline_has_baseds_state_and_parameters(name):
     assert sizes(one.config) == pytest.approx(sizes(FRAME), rel=0.05)
     smaller, larger = (sizes(config)[1] for config in one.other_states)
     assert smaller < 0.7 * sizes(FRAME)[1] < 0.4 * larger
+
+
+def test_of_two_keys_that_set_the_state_one_that_was_not_chosen_is_turned():
+    one = contenders.contender(Part("mixer", users.GatedRecurrence, {"channels": 16}), None, FRAME)
+    assert sizes(one.config) == pytest.approx(sizes(FRAME), rel=0.05)
+    assert one.config.model.mixers["mixer"].channels == 16
+
+
+def test_a_state_that_is_a_vector_gets_no_more_parameters_and_keeps_its_mlp():
+    one = contenders.contender(Part.of("mixer", users.GatedRecurrence), None, FRAME)
+    parameters, state = sizes(one.config)
+    assert parameters == pytest.approx(sizes(FRAME)[0], rel=0.01) and state < sizes(FRAME)[1]
+    assert one.config.model.mlp_width == pytest.approx(2 * FRAME.model.width, abs=2)
+    assert "through channels" in one.note and "1.6 times the parameters" in one.note
 
 
 @pytest.mark.parametrize(
