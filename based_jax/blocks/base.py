@@ -108,6 +108,13 @@ class Block(LayerPart, kind="pre_norm"):
                 f"{type(self).__name__}.forward must return one array of the shape {h.shape}; "
                 "to keep a memory, set `call.memory`"
             )
+        for name, mixer in mixers_in(self):
+            # Called directly, it would forget between calls and read across documents.
+            if name not in call.mixed and not isinstance(mixer, NoMixer):
+                raise UserError(
+                    f"{type(self).__name__}.forward does not run its `{name}` through `call.mix`, "
+                    "which carries the state and the documents; do so, or do not make that mixer"
+                )
         state = state and BlockState(call.mixer_states or {}, call.memory, segment)
         return segments.permute(out.astype(h.dtype), target), state, call.shared
 

@@ -31,7 +31,7 @@ class Folder(Workdir):
         self.notes = hosts.together(self._read)
         if record := self.record():
             changes = list(record.other_settings(work, Affects.SCORES))
-            changes += [f"it had another {name}" for name in record.other_contents(work)]
+            changes += [record.difference(work, name) for name in record.other_contents(work)]
             if changes:
                 raise UserError(
                     f"cannot resume {self.path}: {changes[0]}; undo the change, or use a new "

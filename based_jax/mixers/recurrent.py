@@ -10,6 +10,7 @@ from based_jax.nn import kinds
 from based_jax.nn.explicit import on_any_mesh
 from based_jax.nn.softmax import without_caches
 from pallas_kernels.core import segments
+from pallas_kernels.errors import UserError
 
 Memory = TypeVar("Memory")
 
@@ -43,7 +44,15 @@ class RecurrentMixer(Mixer[RecurrentState], Generic[Memory]):
 
     def mix_alone(self, x: jax.Array, documents: jax.Array | None) -> jax.Array:
         """With no state to carry, which some mixers can do faster."""
-        return self.mix(x, without_caches(self.empty_memory(*x.shape[:2])), documents)[0]
+        return self._mixed(x, without_caches(self.empty_memory(*x.shape[:2])), documents)[0]
+
+    def _mixed(
+        self, x: jax.Array, memory: Memory, documents: jax.Array | None
+    ) -> tuple[jax.Array, Memory]:
+        result = self.mix(x, memory, documents)
+        if isinstance(result, jax.Array):  # It would be unpacked along its batch.
+            raise UserError(f"{type(self).__name__}.mix must return `output, memory`")
+        return result
 
     def init_state(self, batch_size: int, max_length: int | None = None) -> RecurrentState:
         memory = self.empty_memory(batch_size, max_length)
@@ -65,7 +74,7 @@ class RecurrentMixer(Mixer[RecurrentState], Generic[Memory]):
         if state is None:
             y = self.mix_alone(x, documents)
         else:
-            y, memory = self.mix(x, state.memory, documents)
+            y, memory = self._mixed(x, state.memory, documents)
             state = RecurrentState(memory, state.segment if rows is None else rows.last_segment)
         return y if rows is None else rows.restore(y), state
 

@@ -125,7 +125,9 @@ def _found(role: str, kind: str, may_import: bool) -> Any:
     try:
         importlib.import_module(module)
     except (ImportError, TypeError, ValueError) as error:
-        raise UserError(f"cannot import {what}: {error}") from error
+        is_missing = getattr(error, "name", None) == module.partition(".")[0]
+        fix = "; add its folder to PYTHONPATH, as in PYTHONPATH=." if is_missing else ""
+        raise UserError(f"cannot import {what}: {error}{fix}") from error
     if not (part := _defined(role).get((module, name))):
         raise UserError(
             f"unknown {role} {kind!r}; {home} must define `class {name}({_DECLARED[role]})` "

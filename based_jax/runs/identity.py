@@ -129,6 +129,16 @@ class Record:
             keys = [key for key in work.settings if re.search(r"[._](block|mlp|norm)\.kind$", key)]
         return any(not _same_place(k, self.values.get(k), work.settings[k].value) for k in keys)
 
+    def difference(self, work: Work, name: str) -> str:
+        """How one of the `other_contents` differs, in words."""
+        if isinstance(work.contents[name], dict):
+            return f"its {self.described(name)} gave other values"
+        if self.contents.get(name) == "":
+            return f"it began with no {self.described(name)}"
+        if self.has_moved(work, name) or work.contents[name] == "":
+            return f"this command does not give its {self.described(name)}"
+        return f"its {self.described(name)} had other contents"
+
     def described(self, name: str) -> str:
         """One of the contents in words, with where it lay."""
         place = self.values.get(next(iter(_keys_of(name)), ""))

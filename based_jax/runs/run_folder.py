@@ -89,11 +89,9 @@ class RunFolder(Workdir):
         changes = list(record.other_settings(work, Affects.TRAINING))
         for name in record.other_contents(work):
             if name in ("optimizer", "objective") and not isinstance(work.contents[name], dict):
-                changes.append(f"it was begun from Python with an {name} of your own")
-            elif isinstance(work.contents[name], dict):
-                changes.append(f"its {record.described(name)} gave other values")
+                changes.append(f"it was begun from Python with an {name} that is not given now")
             elif name not in HELD_OUT:  # They have no part in the weights.
-                changes.append(f"its {record.described(name)} had other contents")
+                changes.append(record.difference(work, name))
         if changes:
             raise UserError(
                 f"cannot resume {self.path}: {', '.join(changes[:3])}; undo the change, or use a "

@@ -47,7 +47,10 @@ def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
     shape = (config.data or max(1, len(devices) // others), *(getattr(config, a) for a in AXES[1:]))
     if math.prod(shape) != len(devices):
         sizes = " × ".join(f"mesh.{axis}={size}" for axis, size in zip(AXES, shape, strict=True))
-        raise UserError(f"{sizes} does not make the {len(devices)} devices here; change the mesh")
+        fix = "change the mesh"
+        if devices[0].platform == "cpu":
+            fix += f", or simulate them with JAX_NUM_CPU_DEVICES={math.prod(shape)}"
+        raise UserError(f"{sizes} does not make the {len(devices)} devices here; {fix}")
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     if slices == 1:
         grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)

@@ -95,3 +95,8 @@ class WithBatchNorm(Norm):
 
     def __call__(self, x):
         return self.norm(jax.nn.gelu(x))
+
+
+class CallsItsMixer(Block):
+    def forward(self, h, call):
+        return h + self.mixer(self.mixer_norm(h))[0]

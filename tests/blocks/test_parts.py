@@ -162,6 +162,12 @@ def test_a_block_that_sees_ahead_does_not_train(tmp_path):
     assert "The model is not causal" in mistake("train", *where, *SMALL, *own)
 
 
+def test_a_block_that_would_drop_its_mixers_state_is_refused():
+    with pytest.raises(UserError, match="does not run its `mixer` through `call.mix`"):
+        config = dataclasses.replace(ONE_LAYER, block=parts.CallsItsMixer)
+        based_jax.LanguageModel(config, rngs=nnx.Rngs(0))(TOKENS)
+
+
 def test_an_eager_call_sows_as_in_flax_and_the_model_can_still_be_saved(tmp_path):
     config = dataclasses.replace(ONE_LAYER, mlp=parts.Recording)
     model = based_jax.LanguageModel(config, rngs=nnx.Rngs(0))

@@ -31,3 +31,16 @@ def test_the_nearest_name_is_offered(command, meant, tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("some text")
     assert meant in mistake(*command.split())
+
+
+@pytest.mark.parametrize(
+    ("command", "fix"),
+    [
+        ("train", "give --config and --workdir"),
+        (f"{TRAIN} --set mesh.fsdp=2 mesh.tensor=3", "JAX_NUM_CPU_DEVICES=6"),
+        (f"{TRAIN} --set model.block=nowhere:Mine", "PYTHONPATH=."),
+    ],
+)
+def test_what_was_left_out_is_named(command, fix, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert fix in mistake(*command.split())

@@ -165,6 +165,13 @@ def test_a_misused_part_says_so_in_one_line(mistake, message):
     assert "\n" not in str(error.value)
 
 
+def test_an_output_without_a_memory_is_not_taken_for_both(monkeypatch):
+    mixer = build(GATED)
+    monkeypatch.setattr(type(mixer), "mix", lambda self, x, memory, documents: x)
+    with pytest.raises(UserError, match="must return `output, memory`"):
+        mixer(jnp.ones((2, 3, WIDTH)))
+
+
 def test_the_table_of_axes_needs_no_flax():
     code = "import sys, based_jax.nn.axes; assert 'flax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

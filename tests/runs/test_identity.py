@@ -126,6 +126,10 @@ def test_a_student_keeps_to_its_step_of_a_teacher_that_trains_on(base):
     refused("has no checkpoint 2", config)
 
 
+def test_data_that_was_left_out_is_not_said_to_have_changed(base):
+    refused("this command does not give its data", brief("data.train=[]"), "base")
+
+
 def test_a_teacher_is_known_by_its_settings(base):
     based_jax.save(based_jax.load("base"), "teacher")
     based_jax.train(config := brief("distill.teacher=teacher", "train.steps=3"), "run")

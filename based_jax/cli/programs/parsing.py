@@ -32,7 +32,8 @@ def parse(
         _take_operands(values, values([program, *words])[1:], operand)
         error = None
     except (flags.Error, ValueError) as raised:  # absl's own for --nojson=1 is a ValueError.
-        error = flags.Error(str(raised))
+        missing = re.findall(r"--(\w+) must have a value other than None", str(raised))
+        error = flags.Error(f"give --{' and --'.join(missing)}" if missing else str(raised))
 
     # Help is given whatever else is wrong.
     full = "--helpfull" in args or bool(values["helpfull"].value)
