@@ -31,8 +31,10 @@ def _has_no_traceback(record: logging.LogRecord) -> bool:
 
 
 def _report_unraisable(event: Any) -> None:
-    """So does each of TensorStore's operations that outlives such a failure."""
-    if str(event.exc_value) != "Event loop is closed":
+    """So does each read that outlives such a failure, when it ends or is collected."""
+    error = event.exc_value
+    collected = isinstance(getattr(error, "__cause__", None), GeneratorExit)
+    if not collected and str(error) != "Event loop is closed":
         sys.__unraisablehook__(event)
 
 

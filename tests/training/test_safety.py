@@ -1,11 +1,13 @@
 """A run's work survives odd folders, passing errors, and failures after a step."""
 
 # ruff: noqa: F811
+import asyncio
 import errno
 import json
 import os
 import shutil
 import signal
+import sys
 import types
 
 import jax
@@ -248,6 +250,22 @@ def test_one_malloc_arena_is_only_for_a_small_cpu(cores, plugins, changed, monke
     monkeypatch.setattr(runtime, "accelerator_plugins", lambda: plugins)
     runtime.keep_freed_memory()
     assert ((runtime.M_ARENA_MAX, 1) in calls) == changed
+
+
+@pytest.mark.parametrize("chained", [True, False])
+def test_a_read_that_orbax_abandons_prints_no_traceback(chained, monkeypatch, capsys):
+    """When one read fails, Orbax drops the others, which raise from their `GeneratorExit`."""
+
+    async def read():
+        try:
+            await asyncio.sleep(0)
+        except BaseException as error:
+            raise Exception("while reading") from (error if chained else None)
+
+    monkeypatch.setattr(sys, "unraisablehook", None)
+    runtime.configure()
+    read().send(None)
+    assert ("while reading" in capsys.readouterr().err) != chained
 
 
 def test_several_hosts_keep_their_compilations_beside_the_run(monkeypatch):
