@@ -16,7 +16,7 @@ OLDEST_PTXAS := nvidia-cuda-nvcc-cu12==12.6.85
 ON_OLDEST_PYTHON ?= tests/test_formats.py tests/test_fuzz.py tests/config \
 	tests/data/test_saved_files.py tests/pretrained/test_golden.py
 
-.PHONY: demo install test test-slow test-sharded test-bucket test-compilers test-exhaustive test-oldest-compilers test-wheel test-peers test-notebooks compare-kernels lint reference site
+.PHONY: demo install test test-slow test-sharded test-bucket test-compilers test-exhaustive test-exhaustive-sharded test-oldest-compilers test-wheel test-peers test-notebooks compare-kernels lint reference site
 
 demo: install
 	$(BIN)/based train --config=demo --workdir=runs/demo
@@ -26,7 +26,7 @@ demo: install
 install: $(UV)
 	UV_PROJECT_ENVIRONMENT=$(VENV) $(SYNC) --inexact $(EXTRAS)
 
-test test-slow test-sharded test-bucket: EXTRAS = --extra eval --extra wandb
+test test-slow test-sharded test-exhaustive-sharded test-bucket: EXTRAS = --extra eval --extra wandb
 
 test: install
 	$(BIN)/pytest -n $(WORKERS) --dist loadscope
@@ -35,7 +35,11 @@ test-slow: install
 	$(BIN)/pytest -n $(WORKERS) -m "slow and not exhaustive"
 
 test-sharded: install
-	JAX_NUM_CPU_DEVICES=8 $(BIN)/pytest -m sharded
+	JAX_NUM_CPU_DEVICES=8 $(BIN)/pytest -m "sharded and not exhaustive"
+
+test-exhaustive: test-exhaustive-sharded
+test-exhaustive-sharded: install
+	JAX_NUM_CPU_DEVICES=8 $(BIN)/pytest -m "sharded and exhaustive"
 
 # Needs Linux, with `unshare` and `ip`.
 test-bucket: install
@@ -43,7 +47,7 @@ test-bucket: install
 
 # In an environment of its own, so that ordinary runs never load libtpu.
 test-compilers: MARKS = (compilers or triton) and not exhaustive
-test-exhaustive: MARKS = exhaustive
+test-exhaustive: MARKS = exhaustive and not sharded
 test-compilers test-exhaustive: $(UV)
 	UV_PROJECT_ENVIRONMENT=.venv-compilers $(SYNC) --group compilers \
 		$(if $(WITHOUT_LIBTPU),--no-install-package libtpu)

@@ -40,15 +40,15 @@ def test_it_is_short_and_can_be_described(name):
     assert based("describe", "--config=tiny", "--set", *EXAMPLES[name])["state_bytes"] > 0
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [n if n == "experts" else exhaustive(n) for n in EXAMPLES])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_it_passes_based_check(name):
     report = based("check", "--config=tiny", "--set", *EXAMPLES[name])
     assert report["ok"] and "skipped" not in report["model"][0].values()
 
 
 @pytest.mark.sharded
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", [n if n == "experts" else exhaustive(n) for n in EXAMPLES])
 def test_it_trains_resumes_is_saved_and_decodes_as_it_scores(name, tmp_path):
     settings = ["model.width=32", "data.length=16", "data.isolate_documents=true"]
     settings += ["train.steps=6", "train.log_every=1", "train.remat=full", "train.microbatches=2"]

@@ -10,7 +10,7 @@ import based_jax
 from based_jax.cli.main import main
 from pallas_kernels.taylor.api import TAYLOR
 from tests.cli.commands import SMALL, based, metrics, mistake, write_text
-from tests.kernels.backends import options
+from tests.kernels.backends import exhaustive, options
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +110,7 @@ def test_learned_positions_add_their_counters_to_the_state():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel, dtype", [("tpu", "float32"), ("hopper", "bfloat16")])
+@pytest.mark.parametrize("kernel, dtype", [("tpu", "float32"), exhaustive("hopper", "bfloat16")])
 def test_training_through_a_fused_kernel_matches_xla(kernel, dtype, text, tmp_path):
     def losses(name, **kernel):
         settings = [f"model.dtype={dtype}", "model.layers=taylor", "data.length=160"]

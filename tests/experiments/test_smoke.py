@@ -20,6 +20,7 @@ from experiments.bigram import bigram_loss
 from tests.cli.commands import write_text
 from tests.data.test_tokenizers import byte_pair_file
 from tests.experiments.test_published import published
+from tests.kernels.backends import exhaustive
 from tests.pretrained.test_llama_and_export import llama, tensors  # noqa: F401
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -63,7 +64,7 @@ def test_bigram(tmp_path):
     assert all(0 < row["loss"] < np.log(264) for row in result["rows"])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_repeats_compares_models_of_equal_size(tmp_path):
     first, second = smoke("repeats", tmp_path)["rows"]
     assert first["parameters"] == second["parameters"]
@@ -76,7 +77,7 @@ def test_questions_get_the_same_answers_both_ways(llama, tmp_path):  # noqa: F81
     assert [row["same"] for row in result["rows"]] == [True, True]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_linearizing(llama, tmp_path):  # noqa: F811
     texts = (f"--{flag}={write_text(tmp_path)}" for flag in ("data", "eval_data", "other_data"))
     rows = smoke("linearizing", tmp_path / "out", f"--checkpoint={llama}", *texts)["rows"]
@@ -86,7 +87,7 @@ def test_linearizing(llama, tmp_path):  # noqa: F811
     assert len([row for row in rows if row["part"] in ("equal state", "choice")]) == 6
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_needle_weights(llama, tmp_path):  # noqa: F811
     flags = f"--checkpoint={llama}", "--keep=0"
     teacher, window, mean, joined = smoke("needle_weights", tmp_path, *flags, package="benchmarks")[
@@ -112,7 +113,7 @@ def test_throughput_rows_are_complete_and_accurate(tmp_path):
     assert len(result["plots"]) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_delta_rule_is_timed_and_accurate(tmp_path):
     rows = smoke("throughput", tmp_path, "--benchmarks=delta_rule", package="benchmarks")["rows"]
     assert {row["phase"] for row in rows if 0 < row["error"] < 1e-4} == {"forward", "gradient"}
@@ -131,7 +132,7 @@ SWEEPS += ["rounded_tables", "narrow_reads"]
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["recall_tradeoff", "equal_state", "state_limits", "rounded_tables", "narrow_reads"]
+    "name", ["recall_tradeoff", *map(exhaustive, ["equal_state", *SWEEPS[4:]])]
 )
 def test_a_sweep_runs(name, tmp_path):
     result = smoke(name, tmp_path)
@@ -159,7 +160,7 @@ def test_the_first_releases_results_are_redrawn(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SWEEPS)
+@pytest.mark.parametrize("name", [*SWEEPS[:5], *map(exhaustive, SWEEPS[5:])])
 def test_the_published_rows_are_the_whole_laptop_plan(name, tmp_path, monkeypatch):
     monkeypatch.setattr(sweeps.Sweep, "_train", lambda *_: pytest.fail("a run was repeated"))
     experiment = importlib.import_module(f"experiments.{name}")
@@ -181,14 +182,14 @@ def test_a_table_counts_a_diverged_seed(tmp_path):
     assert "| 7.1 (7.0 to 7.3) | 4.1 (3.5 to 4.8) |" in transformer
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_hops(tmp_path):
     rows = smoke("hierarchy", tmp_path)["rows"]
     assert [row["variant"] for row in rows] == ["", "16 bits for 29"]
     assert (tmp_path / "hierarchy.png").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_composition(tmp_path):
     assert len(smoke("hierarchy", tmp_path, "--task=composition")["rows"]) == 3
 
@@ -209,7 +210,7 @@ def test_constructions(tmp_path):
         assert witness["answers"][0] != witness["answers"][1]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_language_modeling(tmp_path):
     text = write_text(tmp_path)
     test = shutil.copy(text, tmp_path / "other.txt")
@@ -231,7 +232,7 @@ def test_a_markov_chain_finds_the_entropy_of_its_order(tmp_path):
     assert found == pytest.approx([4, 4, 2], abs=0.02)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_dna(tmp_path):
     rng = np.random.default_rng(0)
     (tmp_path / "a.fa").write_text(">a\n" + "".join(rng.choice(list("ACGT"), 4000)))

@@ -253,6 +253,7 @@ def test_verdicts_are_kept_by_device_versions_and_source(monkeypatch, tmp_path):
     gpu = types.SimpleNamespace(device_kind="A", client=types.SimpleNamespace(platform_version="1"))
     monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
     monkeypatch.setattr(verdicts, "__file__", str(tmp_path / "core" / "verdicts.py"))
+    monkeypatch.setattr(verdicts, "source_digest", verdicts.source_digest.__wrapped__)
     monkeypatch.syspath_prepend(tmp_path)
     (package := tmp_path / "nvidia_cudnn_cu99-1.dist-info").mkdir()
     changes = [

@@ -227,6 +227,9 @@ def test_a_call_that_fits_full_attentions_state_by_its_padding_passes():
     assert errors_of(WINDOW, case, False, "xla")["out"] < 2e-2
 
 
+LONGEST = {("taylor", "hopper"), ("gated taylor", "a100"), ("selective scan", "h100")}
+
+
 def honest_cases():
     """CI has each operation's fullest call in bfloat16. The rest are exhaustive."""
     compiled = [pytest.mark.compilers, pytest.mark.triton]
@@ -248,6 +251,8 @@ def honest_cases():
             usual = dtype == "bfloat16" and (case is fullest or case.decodes)
             # The two GPUs run the same Triton kernels, so they take turns.
             usual &= name != ("a100", "h100")[list(SUBJECTS).index(label) % 2]
+            # These take minutes, and each operation's own suite holds them to float64.
+            usual &= case.decodes or (label, name) not in LONGEST
             marks = backends[name] + ([] if usual else [pytest.mark.exhaustive])
             case = case.replace(batch=3) if case.decodes else case
             yield pytest.param(

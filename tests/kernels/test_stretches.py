@@ -44,7 +44,9 @@ def failure(operation, case, backend, count, interpret):
 
 @pytest.mark.triton
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [n if n in ("taylor", "delta rule") else exhaustive(n) for n in CASES]
+)
 def test_tritons_stretches_join_exactly(name):
     operation, case = CASES[name]
     interpret = options(operation, "triton").get("interpret", False)
@@ -70,7 +72,8 @@ def test_hoppers_stretches_join(name):
 
 @pytest.mark.compilers
 @pytest.mark.triton
-@pytest.mark.parametrize("name", [exhaustive("decayed"), exhaustive("gated"), "delta rule"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["decayed", "gated", "delta rule"])
 def test_compiled_stretches_pass_the_self_check_in_bfloat16(name):
     operation, case = CASES[name]
     case = case.replace(batch=1, length=2000, value_dim=64, dtype="bfloat16")
@@ -109,7 +112,7 @@ def test_auto_times_the_unsplit_plan_and_a_finer_one_too(batch, length, plans):
     "operation, backend, size",
     [
         ("taylor", "hopper", (8, 2048)),
-        ("delta rule", "triton", (8, 2048)),
+        exhaustive("delta rule", "triton", (8, 2048)),
         ("delta rule", "triton", (1, 8192)),
         exhaustive("taylor", "triton", (8, 2048)),
         exhaustive("taylor", "triton", (1, 8192)),

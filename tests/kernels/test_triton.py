@@ -145,7 +145,8 @@ def test_decoding_overwrites_the_moments():
 
 @pytest.mark.compilers
 @pytest.mark.parametrize(
-    "target, full", [("a100", True), ("h100", True), ("h100", False), exhaustive("a100", False)]
+    "target, full",
+    [("a100", True), ("h100", True), exhaustive("h100", False), exhaustive("a100", False)],
 )
 @pytest.mark.parametrize("width", [exhaustive(64), 112])
 def test_bfloat16_kernels_fit_the_chip(target, width, full):
@@ -162,8 +163,9 @@ def test_bfloat16_kernels_fit_the_chip(target, width, full):
 
 
 @pytest.mark.compilers
-@pytest.mark.parametrize("target", ["a100", exhaustive("h100")])
-@pytest.mark.parametrize("dtype", [exhaustive("float16"), "float32"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", gpu.TARGETS)
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_other_types_use_tensor_cores_and_do_not_spill(dtype, target):
     kernels = gpu.compiled_kernels(
         target,
@@ -189,7 +191,7 @@ def oldest_ptxas(tmp_path, monkeypatch):
 
 
 @pytest.mark.compilers
-@pytest.mark.parametrize("target", gpu.TARGETS)
+@pytest.mark.parametrize("target", [exhaustive("a100"), "h100"])
 def test_the_oldest_ptxas_assembles_every_kernel(target, oldest_ptxas):
     calls = [
         *programs.taylor("triton", 64, dim=8, gate=True),

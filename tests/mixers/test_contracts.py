@@ -130,13 +130,12 @@ def test_each_document_comes_out_as_it_does_alone(name):
         assert_close(np.where(IDS[..., None], y, 0), want, 1e-4)
 
 
-# Each of these differs little from another that is checked in full.
-VARIANTS = "taylor", "attention", "linear", "small_conv", "double_gated_conv", "scalar_decay"
-VARIANTS += "negative_eigenvalues", "kimi_delta", "rebased", "parallel"
+# One for each fused operation, and the convolution. The test above runs every mixer.
+USUAL = "taylor_decay", "window", "gated_attention", "conv", "gated_deltanet", "mamba"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [exhaustive(n) if n in VARIANTS else n for n in CONFIGS])
+@pytest.mark.parametrize("name", [n if n in USUAL else exhaustive(n) for n in CONFIGS])
 def test_contracts(name):
     config = CONFIGS[name]
     # Finite differences compile two more backward passes, so the slow tests have the others.

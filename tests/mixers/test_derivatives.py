@@ -36,10 +36,10 @@ CONFIGS = [
 
 
 def tier(config):
-    """Exhaustive if another mixer here, or `tests/kernels`, checks the same operation."""
-    covered = "Attention", "SmallConv", "Linear", "ScalarDecay", "GatedTaylor", "GLA"
-    is_covered = type(config).__name__.removesuffix("Config") in covered
-    return pytest.mark.exhaustive if is_covered else pytest.mark.slow
+    """CI has a user's mixer and BASED's. `tests/kernels` checks the other operations apart."""
+    usual = "GatedRecurrence", "Taylor", "Window", "GatedConv"
+    is_usual = type(config).__name__.removesuffix("Config") in usual
+    return pytest.mark.slow if is_usual else pytest.mark.exhaustive
 
 
 def check(loss, x):

@@ -14,6 +14,7 @@ from based_jax.linearization import ranking
 from based_jax.model.weights import weights_of
 from based_jax.training.progress import Progress
 from tests.cli.commands import based, metrics, mistake, write_text
+from tests.kernels.backends import exhaustive
 from tests.pretrained.test_families import drawn, folder_of
 
 SMALL = ["window=4", "sinks=1", "feature_dim=2", "length=16", "batch_size=8", "lora_rank=2"]
@@ -125,7 +126,9 @@ def test_any_mixer_starts_from_the_teachers_projections(teacher, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layer", ["gated_deltanet", "tests.mixers.users:GatedRecurrence"])
+@pytest.mark.parametrize(
+    "layer", [exhaustive("gated_deltanet"), "tests.mixers.users:GatedRecurrence"]
+)
 def test_any_mixer_is_fitted_and_distilled(layer, teacher, tmp_path):
     text, settings = write_text(tmp_path), [*QUIET, f"layer={layer}", "keep=1"]
     flags = "--full_layers=1", "--data", text, "--eval_data", text

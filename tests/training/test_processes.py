@@ -64,6 +64,7 @@ def stored_bytes(run):
     return {name: w.tobytes() for name, w in weights_of(load(run)).items()}
 
 
+@pytest.mark.exhaustive
 def test_kills_at_random_moments_change_nothing(tmp_path):
     text, whole, broken = write_text(tmp_path), tmp_path / "whole", tmp_path / "broken"
     steps, rng = 30 * KILLS, random.Random(0)
@@ -126,6 +127,7 @@ def test_two_hosts_train_stop_together_and_resume(tmp_path):
     assert history(alone)[-1] == pytest.approx(history(shared)[-1], rel=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_two_hosts_branch_with_every_recipe_as_one_does(tmp_path):
     text, parent = write_text(tmp_path), tmp_path / "parent"
     small = "model.layers=conv", "train.log_every=1", "train.eval_tokens=64"

@@ -219,7 +219,7 @@ def test_a_run_refuses_another_teacher(parent):
     based_jax.save(jax.tree.map(lambda x: x * 2, model), "second", tokenizer="bytes")
     based_jax.train(small("distill.teacher=first", "train.steps=1", "data.eval=[]"), "run")
     based_jax.train(small(f"distill.teacher={parent}", "train.steps=1", "data.eval=[]"), "run")
-    with pytest.raises(ValueError, match="its teacher .* had other contents"):
+    with pytest.raises(ValueError, match="does not give its teacher .*parent"):
         based_jax.train(small("distill.teacher=second", "data.eval=[]"), "run")
 
 
@@ -280,7 +280,9 @@ def test_a_killed_run_resumes_bit_for_bit(recipe, parent, tmp_path, capsys):
 
 
 @pytest.mark.sharded
-@pytest.mark.parametrize("own", [False, True], ids=["every recipe at once", "from python"])
+@pytest.mark.parametrize(
+    "own", [False, exhaustive(True)], ids=["every recipe at once", "from python"]
+)
 def test_one_mesh_trains_as_another_does(own, tmp_path):
     wide = "train.batch_size=16", "train.steps=3", "model.mixers.taylor.heads=2", "data.eval=[]"
     options = {"optimizer": optax.adafactor(0.01, min_dim_size_to_factor=16), "objective": z_loss}

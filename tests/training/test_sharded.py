@@ -19,7 +19,7 @@ from based_jax.system.mesh import BatchLayout, MeshConfig, make_mesh
 from based_jax.training.step import Trainer
 from pallas_kernels.errors import UserError
 from tests.cli.commands import SMALL, based, metrics, write_text
-from tests.kernels.backends import assert_close, random_segments
+from tests.kernels.backends import assert_close, exhaustive, random_segments
 from tests.model.small import CONFIG, small_model
 
 pytestmark = pytest.mark.sharded
@@ -100,7 +100,7 @@ def test_weights_are_drawn_into_their_shards_and_are_the_same():
     jax.tree.map(np.testing.assert_array_equal, state.weights, whole)
 
 
-@pytest.mark.parametrize("model", [MODEL, RECURRENT], ids=["based", "gated"])
+@pytest.mark.parametrize("model", [MODEL, exhaustive(RECURRENT)], ids=["based", "gated"])
 def test_a_million_tokens_take_an_eighth_of_the_memory_and_stay_put(model):
     def compiled(axes):
         return lower_step(make_trainer(axes, model, length=1 << 20, batch_size=1)).compile()

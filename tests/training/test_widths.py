@@ -125,7 +125,7 @@ def test_the_law_is_recovered_and_its_interval_covers_as_it_says():
     assert sum(covered) >= 35
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_ladder_predicts_a_model_that_the_fit_never_saw(tmp_path):
     text = write_text(tmp_path)
     flags = [
