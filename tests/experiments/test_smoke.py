@@ -97,7 +97,7 @@ def test_needle_weights(llama, tmp_path):  # noqa: F811
     assert abs(joined["far_weight"]) < mean["far_weight"] / 10
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_throughput_rows_are_complete_and_accurate(tmp_path):
     result = smoke("throughput", tmp_path, package="benchmarks")
     assert {row["phase"] for row in result["rows"]} == {
@@ -113,7 +113,7 @@ def test_throughput_rows_are_complete_and_accurate(tmp_path):
     assert len(result["plots"]) == 2
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_delta_rule_is_timed_and_accurate(tmp_path):
     rows = smoke("throughput", tmp_path, "--benchmarks=delta_rule", package="benchmarks")["rows"]
     assert {row["phase"] for row in rows if 0 < row["error"] < 1e-4} == {"forward", "gradient"}
@@ -160,7 +160,7 @@ def test_the_first_releases_results_are_redrawn(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*SWEEPS[:5], *map(exhaustive, SWEEPS[5:])])
+@pytest.mark.parametrize("name", [*SWEEPS[:2], *map(exhaustive, SWEEPS[2:])])
 def test_the_published_rows_are_the_whole_laptop_plan(name, tmp_path, monkeypatch):
     monkeypatch.setattr(sweeps.Sweep, "_train", lambda *_: pytest.fail("a run was repeated"))
     experiment = importlib.import_module(f"experiments.{name}")

@@ -154,7 +154,9 @@ def test_contracts(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["taylor_decay", "window", "attention", "mamba", "gated_deltanet"])
+@pytest.mark.parametrize(
+    "name", ["taylor_decay", "window", "attention", "mamba", exhaustive("gated_deltanet")]
+)
 def test_gradients_through_each_hand_written_pass_and_each_scan(name):
     skip = CONTRACTS.keys() - {"gradients"}
     assert check_mixer(CONFIGS[name], skip=skip).passed == ["gradients"]

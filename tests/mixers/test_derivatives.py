@@ -75,7 +75,7 @@ def test_a_mixer_with_a_state_and_documents(config):
     check(loss, (build(config), *normal(0, (1, 8, WIDTH))))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_model_that_rematerialises():
     def loss(model):
         features, _ = model.hidden(IDS + 3, segment_ids=IDS, remat="matmuls", jit_blocks=True)

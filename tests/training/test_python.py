@@ -103,8 +103,11 @@ ODD_STATES = {
 }
 
 
+TIERS = {"none": [], "a line search": pytest.mark.exhaustive}
+
+
 @pytest.mark.parametrize(
-    "name", [x if x == "none" else pytest.param(x, marks=pytest.mark.slow) for x in ODD_STATES]
+    "name", [pytest.param(x, marks=TIERS.get(x, pytest.mark.slow)) for x in ODD_STATES]
 )
 def test_any_optimizers_state_is_stored_whole(name):
     config = bare("train.steps=4", "data.eval=[]")
