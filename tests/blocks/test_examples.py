@@ -10,7 +10,7 @@ import pytest
 import based_jax
 from based_jax.model.weights import weights_of
 from tests.cli.commands import based, write_text
-from tests.kernels.backends import exhaustive
+from tests.kernels.backends import exhaustive_but
 
 HERE = pathlib.Path(__file__).parent
 MANUAL = (HERE.parents[1] / "docs" / "own-block.md").read_text()
@@ -48,7 +48,7 @@ def test_it_passes_based_check(name):
 
 
 @pytest.mark.sharded
-@pytest.mark.parametrize("name", [n if n == "experts" else exhaustive(n) for n in EXAMPLES])
+@pytest.mark.parametrize("name", exhaustive_but(["experts"], EXAMPLES))
 def test_it_trains_resumes_is_saved_and_decodes_as_it_scores(name, tmp_path):
     settings = ["model.width=32", "data.length=16", "data.isolate_documents=true"]
     settings += ["train.steps=6", "train.log_every=1", "train.remat=full", "train.microbatches=2"]

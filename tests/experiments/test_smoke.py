@@ -20,7 +20,7 @@ from experiments.bigram import bigram_loss
 from tests.cli.commands import write_text
 from tests.data.test_tokenizers import byte_pair_file
 from tests.experiments.test_published import published
-from tests.kernels.backends import exhaustive
+from tests.kernels.backends import exhaustive, exhaustive_but
 from tests.pretrained.test_llama_and_export import llama, tensors  # noqa: F401
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -160,7 +160,7 @@ def test_the_first_releases_results_are_redrawn(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*SWEEPS[:2], *map(exhaustive, SWEEPS[2:])])
+@pytest.mark.parametrize("name", exhaustive_but(["recall_tradeoff", "feature_maps"], SWEEPS))
 def test_the_published_rows_are_the_whole_laptop_plan(name, tmp_path, monkeypatch):
     monkeypatch.setattr(sweeps.Sweep, "_train", lambda *_: pytest.fail("a run was repeated"))
     experiment = importlib.import_module(f"experiments.{name}")

@@ -36,8 +36,13 @@ def case(name, dtype, tier="slow"):
 
 
 def exhaustive(*parameters):
-    """One more combination of what other cases cover apart."""
+    """One more combination of what other cases cover apart, or one too long for `.ci/run`."""
     return pytest.param(*parameters, marks=pytest.mark.exhaustive)
+
+
+def exhaustive_but(usual, names):
+    """All of `names`, of which `.ci/run` has only the `usual` ones."""
+    return [name if name in usual else exhaustive(name) for name in names]
 
 
 def backend_cases(types, tier="slow"):

@@ -11,7 +11,7 @@ if jax.__version_info__ < OLDEST_JAX_FOR_FUSED:
 from benchmarks.kernel_report import programs
 from benchmarks.kernel_report.gpu import compiled_kernels
 from pallas_kernels.tools.targets import compile_for
-from tests.kernels.backends import exhaustive
+from tests.kernels.backends import exhaustive, exhaustive_but
 
 # Each is a back end's programs, for both passes and for decoding.
 FAMILY = {
@@ -43,7 +43,7 @@ SHARED_BYTES = {"a100": 99 * 1024, "h100": 227 * 1024}
 ONE_OF_EACH = "delta rule 128", "linear 64", "selective", "gated taylor 16"
 
 
-@pytest.mark.parametrize("name", [n if n in ONE_OF_EACH else exhaustive(n) for n in FAMILY])
+@pytest.mark.parametrize("name", exhaustive_but(ONE_OF_EACH, FAMILY))
 def test_tpu_kernels_lower_to_mosaic(name):
     chip = jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu")
     mesh = jax.sharding.AbstractMesh((1,), ("x",), abstract_device=chip)

@@ -13,7 +13,7 @@ from pallas_kernels.core.chips import Chip
 from pallas_kernels.core.dispatch import OLDEST_JAX_FOR_FUSED
 from pallas_kernels.linear.api import LINEAR, LinearCase
 from pallas_kernels.taylor.api import TAYLOR, TaylorCase
-from tests.kernels.backends import exhaustive, options, simulated
+from tests.kernels.backends import exhaustive, exhaustive_but, options, simulated
 
 if jax.__version_info__ < OLDEST_JAX_FOR_FUSED:
     pytest.skip("fused kernels need a newer JAX", allow_module_level=True)
@@ -44,9 +44,7 @@ def failure(operation, case, backend, count, interpret):
 
 @pytest.mark.triton
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [n if n in ("taylor", "delta rule") else exhaustive(n) for n in CASES]
-)
+@pytest.mark.parametrize("name", exhaustive_but(["taylor", "delta rule"], CASES))
 def test_tritons_stretches_join_exactly(name):
     operation, case = CASES[name]
     interpret = options(operation, "triton").get("interpret", False)

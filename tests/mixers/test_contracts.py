@@ -13,7 +13,7 @@ from based_jax.mixers.base import mixer_for
 from based_jax.nn import RotaryScaling
 from based_jax.testing import check_mixer
 from based_jax.testing.contracts import CONTRACTS
-from tests.kernels.backends import assert_close, exhaustive, in_pieces, normal
+from tests.kernels.backends import assert_close, exhaustive, exhaustive_but, in_pieces, normal
 
 WIDTH, LENGTH = 16, 40
 CONFIGS = {
@@ -135,7 +135,7 @@ USUAL = "taylor_decay", "window", "gated_attention", "conv", "gated_deltanet", "
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [n if n in USUAL else exhaustive(n) for n in CONFIGS])
+@pytest.mark.parametrize("name", exhaustive_but(USUAL, CONFIGS))
 def test_contracts(name):
     config = CONFIGS[name]
     # Finite differences compile two more backward passes, so the slow tests have the others.

@@ -21,7 +21,7 @@ from based_jax.weights.loading import model_config
 from based_jax.weights.torch_archive import archived_tensors
 from pallas_kernels.errors import UserError
 from tests.cli.commands import based, mistake
-from tests.kernels.backends import exhaustive
+from tests.kernels.backends import exhaustive_but
 from tests.pretrained.test_golden import GOLDEN, call, golden, logits_in_pieces
 
 HYBRIDS = ["qwen3_5", "granite_hybrid", "lfm2", "olmo_hybrid", "falcon_h1", "nemotron_h"]
@@ -58,7 +58,7 @@ def test_logits_and_the_embeddings_gradient(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [n if n in HYBRIDS else exhaustive(n) for n in FAMILIES])
+@pytest.mark.parametrize("name", exhaustive_but(HYBRIDS, FAMILIES))
 def test_in_pieces_token_by_token_and_packed(name):
     model, io = golden(f"transformers/{name}")
     tokens, close = (

@@ -5,12 +5,10 @@ import pytest
 import based_jax
 from benchmarks.kernel_report import training
 from tests.cli.commands import based, write_text
-from tests.kernels.backends import simulated_cases
+from tests.kernels.backends import exhaustive, simulated_cases
 
 
-@pytest.mark.parametrize(
-    "backend", [pytest.param("tpu", marks=pytest.mark.exhaustive), *simulated_cases("h100")]
-)
+@pytest.mark.parametrize("backend", [exhaustive("tpu"), *simulated_cases("h100")])
 def test_losses_and_samples_are_xlas(backend, tmp_path):
     paths = [f"data.{split}={write_text(tmp_path)}" for split in ("train", "eval")]
     small = ["model.width=64", "data.length=130", "train.batch_size=1", "train.eval_tokens=130"]
